@@ -7,7 +7,6 @@ Writes `docs/results/layer-DEVICE.md` and a plot beside it. Two CPU cores take a
 
 import functools
 import importlib.util
-import os
 import statistics
 import sys
 import time
@@ -22,7 +21,8 @@ from absl import app, flags
 from flax import linen
 from jax import Array
 
-from experiments.benchmarks import measure
+from experiments.benchmarks import measure, processes
+from experiments.benchmarks.loops import worst_error
 from experiments.benchmarks.measure import Contender
 from gru_research.cells.catalogue import find_cell
 from gru_research.cells.parameters import init_cell
@@ -31,7 +31,7 @@ from gru_research.core.numerics import compute_dtype
 from gru_research.recurrence import backends
 from gru_research.recurrence.unroll import prepare, to_time_major, unroll
 
-OURS = ("auto", "scan", "reference", "fused")
+OURS = ("auto", "scan", "fused")
 FLAX, EAGER, GRAPHED = "Flax", "PyTorch", "PyTorch, graphed"
 # On a CPU a case gets this, over steps * rows * width^2, samples: from one for a call of seconds up to five.
 CPU_WORK = 3.5e9
@@ -99,12 +99,12 @@ def _forward_and_back(layer: Callable[..., Array], params: Any, x: Array, cotang
     return jax.vjp(lambda params, x: layer(params, x, lengths).astype(x.dtype), params, x)[1](cotangent)
 
 
-def _jax_contenders(case: Case) -> tuple[dict[str, Contender], str]:
-    """Ours and Flax, with float32 parameters and the device's usual compute type; and what `auto` chose."""
+def _jax_contenders(case: Case) -> tuple[dict[str, Contender], dict[str, object]]:
+    """Ours and Flax, with float32 parameters and the device's usual compute type; what `auto` chose, and its error."""
     cell, dtype, (inputs, cotangent, lengths) = find_cell(case.cell), compute_dtype(), case.data()
     data = jax.device_put((inputs.astype(dtype), cotangent.astype(dtype), lengths))
 
-    def contender(layer: Callable[..., Array], init: Callable[[Array], Any]) -> Contender:
+    def contender(layer: Callable[..., Array], init: Callable[[Array], Any], data: Any = data) -> Contender:
         # Only shapes matter to the time, and compiling the real initialisers would take longer than the benchmark.
         draw = np.random.default_rng(0).standard_normal
         shapes = jax.eval_shape(init, jax.random.key(0))
@@ -114,7 +114,7 @@ def _jax_contenders(case: Case) -> tuple[dict[str, Contender], str]:
         return measure.compiled(functools.partial(_forward_and_back, layer), params, *data)
 
     def ours(backend: Any, params: Any, x: Array, lengths: Any) -> Array:
-        return unroll(cell, params, x, lengths=lengths, backend=backend, time_major=True).outputs
+        return unroll(cell, params, x, lengths=lengths, backend=backend, dtype=x.dtype, time_major=True).outputs
 
     def loop(key: Array) -> Any:
         return prepare(cell, init(key), *to_time_major(data[0], data[2], None, None, True), None, NO_DROPOUT, dtype)
@@ -129,7 +129,13 @@ def _jax_contenders(case: Case) -> tuple[dict[str, Contender], str]:
         lambda params, x, lengths: rnn.apply(params, x, seq_lengths=lengths),  # type: ignore[arg-type,return-value]
         lambda key: rnn.init(key, data[0]),
     )
-    return contenders, backends.choose("auto", cell, loops).backend
+    notes: dict[str, object] = {"auto chose": backends.choose("auto", cell, loops).backend}
+    if dtype != jnp.float32:
+        with jax.default_matmul_precision("highest"):
+            wide = (*(x.astype(jnp.float32) for x in data[:2]), data[2])
+            exact = contender(functools.partial(ours, "reference"), init, wide).call()
+        notes["auto's gradient error"] = worst_error(contenders["auto"].call(), exact)
+    return contenders, notes
 
 
 def _torch_contenders(case: Case, on_gpu: bool) -> Iterator[tuple[str, Contender]]:
@@ -179,12 +185,18 @@ class Row(NamedTuple):
         return self.ms[peer] / self.ms[ours] if peer in self.ms and ours in self.ms else None
 
 
-def run_case(case: Case, repeats: int) -> Row:
-    """Times every system on one case, in turns, and keeps each at its best precision."""
-    contenders, chosen = _jax_contenders(case)
+def prepare_case(repeats: int | None, case: Case) -> Callable[[], Row]:
+    """Compiles every system for one case. The result times them."""
+    contenders, notes = _jax_contenders(case)
     if importlib.util.find_spec("torch") and jax.default_backend() in ("cpu", "gpu"):
         contenders |= _torch_contenders(case, jax.default_backend() == "gpu")
-    ms = measure.median_ms(contenders, repeats)
+    affordable = int(np.clip(CPU_WORK / (case.steps * case.rows * case.width**2), 1, 5))
+    repeats = repeats or (affordable if jax.default_backend() == "cpu" else 7)
+    return lambda: _row(case, contenders, measure.median_ms(contenders, repeats), {"Samples": repeats} | notes)
+
+
+def _row(case: Case, contenders: dict[str, Contender], ms: dict[str, float], notes: dict[str, object]) -> Row:
+    """Keeps each system at its best precision."""
     best: dict[str, str] = {}
     for name in contenders:
         system = name.partition("/")[0]
@@ -193,14 +205,14 @@ def run_case(case: Case, repeats: int) -> Row:
     precisions = ", ".join(name.partition("/")[2] for name in best.values() if "/" in name)
     return Row(
         case,
-        {"Samples": repeats, "auto chose": chosen, "PyTorch's precision": precisions or None},
+        notes | {"PyTorch's precision": precisions or None},
         {system: ms[name] for system, name in best.items()},
         {system: peak and peak / 2**20 for system, peak in peaks.items()},
         {system: contenders[name].compile_seconds for system, name in best.items()},
     )
 
 
-def report(rows: Sequence[Row], folder: Path) -> Path:
+def report(rows: Sequence[Row], folder: Path, workers: int) -> Path:
     """Writes the tables and the plot."""
     path, plot = (measure.result_path("layer", suffix, folder) for suffix in (".md", ".png"))
     measure.plot_bars(plot, {str(row.case): row.ms for row in rows}, "ms, forward and backward")
@@ -228,7 +240,7 @@ def report(rows: Sequence[Row], folder: Path) -> Path:
         f"![Time of each system on each shape]({plot.name})",
         "## Peak memory (MiB)\n\nArguments, results and temporaries: XLA's account, or on a GPU PyTorch's eager peak.",
         table(lambda row: row.mebibytes),
-        "## Compile time (s)",
+        f"## Compile time (s)\n\nWith {workers} row(s) compiling at a time.",
         table(lambda row: row.compile_seconds),
     ]
     path.write_text("\n\n".join(sections) + "\n")
@@ -239,21 +251,23 @@ def main(arguments: Sequence[str]) -> None:
     """Runs the cases whose names contain `--only`."""
     if len(arguments) > 1:
         sys.exit(f"Unexpected argument {arguments[1]!r}.")
-    # JAX would otherwise take most of the GPU's memory before PyTorch starts.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    on_cpu, rows = jax.default_backend() == "cpu", []
+    processes.share_the_gpu()
     cases = [case for case in CASES if flags.FLAGS.only in str(case)]
     if not cases:
         sys.exit(f"No case contains {flags.FLAGS.only!r}. The cases are: {'; '.join(map(str, CASES))}.")
-    for case in cases:
-        affordable = int(np.clip(CPU_WORK / (case.steps * case.rows * case.width**2), 1, 5))
-        rows.append(run_case(case, flags.FLAGS.repeats or (affordable if on_cpu else 9)))
-        print(case, {name: round(ms, 2) for name, ms in rows[-1].ms.items()}, file=sys.stderr)
-    print(report(rows, Path(flags.FLAGS.folder)))
+    prepare_one, rows = functools.partial(prepare_case, flags.FLAGS.repeats), []
+    workers = flags.FLAGS.workers or processes.default_workers()
+    for case, row in zip(cases, processes.measure_apart(prepare_one, cases, workers, timeout=600), strict=True):
+        if isinstance(row, processes.Failure):
+            sys.exit(f"{case}: {row.reason}")
+        print(case, {name: round(ms, 3) for name, ms in row.ms.items()}, row.notes, file=sys.stderr)
+        rows.append(row)
+    print(report(rows, Path(flags.FLAGS.folder), workers))
 
 
 if __name__ == "__main__":
     flags.DEFINE_string("only", "", "Runs only the cases whose name, such as 'gru 50, 64, 256', contains this.")
-    flags.DEFINE_integer("repeats", None, "Samples of each system; 1 to 5 on a CPU and 9 elsewhere.", lower_bound=1)
+    flags.DEFINE_integer("repeats", None, "Samples of each system; 1 to 5 on a CPU and 7 elsewhere.", lower_bound=1)
+    flags.DEFINE_integer("workers", None, "Rows that compile at a time; on a GPU, one for each core.", lower_bound=1)
     flags.DEFINE_string("folder", str(measure.RESULTS), "Where to write.")
     app.run(main)

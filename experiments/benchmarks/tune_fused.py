@@ -1,17 +1,14 @@
 """Tunes the fused kernel on this GPU, and writes the table that lets `auto` pick it.
 
-    python -m experiments.benchmarks.tune_fused --cells=gru,lstm --rows=64,128,256 --widths=256,512,1024
+    python -m experiments.benchmarks.tune_fused --cells=gru,lstm --rows=64,128,256,512 --widths=256,512,1024
 
 A size enters the table only if its fastest tiling is within 1% of float32 in every result and gradient, gives the
-same bits on 1,000 repeats, and beats the scan. Each trial runs in a process of its own, so that a kernel which
-crashes or hangs costs one trial. The table is saved after every size.
+same bits on 1,000 repeats, and beats the scan. Sizes compile side by side in other processes, so a kernel that
+crashes or hangs costs only the sizes of its process.
 """
 
 import functools
 import itertools
-import json
-import os
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,194 +16,210 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from absl import app, flags
 
-from experiments.benchmarks import measure
+from experiments.benchmarks import loops as random_loops
+from experiments.benchmarks import measure, processes
+from experiments.benchmarks.processes import Failure
 from gru_research.cells.catalogue import find_cell, load_cells
-from gru_research.cells.parameters import init_cell
 from gru_research.core.errors import UserError
-from gru_research.core.noise import NO_DROPOUT
 from gru_research.recurrence import backends
 from gru_research.recurrence.fused import backend, layer, table
+from gru_research.recurrence.fused.passes import derive
 from gru_research.recurrence.fused.plan import Tiling, plans
-from gru_research.recurrence.step import Controls, Loop, Unrolled
-from gru_research.recurrence.unroll import prepare
+from gru_research.recurrence.step import Loop, Step
 
 TOLERANCE, REPEATS = 0.01, 1000
-# Tilings are compared on the longer sequence. The shorter shows whether the kernel's fixed costs lose to the scan.
-STEPS = (8, 50)
+# The kernel must beat the scan on the short sequence, where its fixed costs weigh most. It is checked on the middle
+# one, and its tilings are compared on the long one, where a launch is a small share of the time.
+SHORT, CHECKED, LONG = 8, 32, 100
+_SOURCE_LENGTH = 24
 
-Run = Callable[[list[Loop]], list[Unrolled]]
 Result = dict[str, Any]
 
 
 class Case(NamedTuple):
-    """One size to tune."""
+    """One size to tune: a "layer", or a decoder with attention in this place. `rows` is summed over directions."""
 
     cell: str
-    directions: int
+    place: str
     rows: int
     width: int
 
-    def loops(self, steps: int) -> list[Loop]:
-        """A freshly initialised layer on random inputs, with ragged lengths and a random initial state."""
-        cell, (inputs_key, lengths_key, state_key, *keys) = find_cell(self.cell), jax.random.split(jax.random.key(0), 5)
-        inputs = jax.random.normal(inputs_key, (steps, self.rows, self.width))
-        mask = jnp.arange(steps)[:, None] <= jax.random.randint(lengths_key, (1, self.rows), steps // 2, steps)
-        initial = list(0.5 * jax.random.normal(state_key, (len(cell.state), self.rows, self.width)))
-        layers = (init_cell(cell, key, self.width, self.width) for key in keys[: self.directions])
-        return [prepare(cell, params, inputs, mask, None, initial, NO_DROPOUT, jnp.bfloat16) for params in layers]
+    @property
+    def reverse(self) -> tuple[bool, ...]:
+        """Two directions where there are rows for them, since that is where the scan does best."""
+        return (False, True) if self.place == "layer" and self.rows >= 128 else (False,)
+
+    def loops(self, steps: int) -> tuple[Step, list[Loop]]:
+        """The step, and masked loops with random weights, inputs and initial states."""
+        cell, rows = find_cell(self.cell), self.rows // len(self.reverse)
+        if self.place == "layer":
+            return cell, [random_loops.make_loop(cell, steps, rows, self.width, ["mask"], k) for k in self.reverse]
+        step, loop = random_loops.make_decoder(
+            cell, self.place, "additive", steps, rows, self.width, _SOURCE_LENGTH, dropout=0
+        )
+        return step, [loop]
+
+    def shapes(self, steps: int) -> tuple[Step, list[Loop]]:
+        """`loops`, without the cost of their values."""
+        step, loops = self.loops(2)
+
+        def lengthened(x: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((steps, *x.shape[1:]), x.dtype)
+
+        return step, [
+            loop._replace(projected=lengthened(loop.projected), controls=jax.tree.map(lengthened, loop.controls))
+            for loop in loops
+        ]
 
 
-def _with_gradients(run: Run, loops: list[Loop], cotangent: list[Unrolled]) -> Any:
-    def of_weights(weights: list[Loop]) -> list[Unrolled]:
-        return run([x._replace(controls=loop.controls) for x, loop in zip(weights, loops, strict=True)])
+def time_tilings(case: Case, target: layer.Target, candidates: int) -> Callable[[], list[dict[Tiling, float]]]:
+    """Compiles the likeliest tilings of the forward and the backward kernel. The result gives their ms, alone."""
+    step, loops = case.shapes(LONG)
+    passes, launches = derive(step, loops[0]), {}
 
-    results, pull_back = jax.vjp(of_weights, [loop._replace(controls=Controls()) for loop in loops])
-    return results, pull_back(cotangent)
+    def note(body: Any, grid: Any, inputs: Any, outputs: Any, scratch: Any) -> dict[str, jax.Array]:
+        plan, shapes = body.args[0], tuple((name, x.shape, x.dtype) for name, x in inputs.items())
+        launches[plan.step, plan.tiling] = (
+            (lambda inputs: target.launcher(body, grid, inputs, outputs, scratch)),
+            shapes,
+        )
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), outputs)
 
+    def compiled(each: Any, tiling: Tiling) -> Callable[[], measure.Contender]:
+        noting = layer.Target(note, target.limits, tiling, tiling)
+        if (each, tiling) not in launches:
+            run = functools.partial(layer.run, step, reverse=case.reverse, remat=False, target=noting)
+            jax.eval_shape(lambda x: random_loops.with_gradients(run)(x, run(x)), loops)
+        launch, shapes = launches[each, tiling]
+        fill = _filler(shapes)
+        kernel = jax.jit(launch).lower(fill.out_info).compile()
+        return lambda: measure.Contender(functools.partial(kernel, fill()))
 
-def _widen(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, tree)
-
-
-def trial(case: Case, steps: int, target: layer.Target, repeats: int = REPEATS) -> Result:
-    """Checks and times one pair of tilings, and the scan beside it."""
-    cell, loops, reverse = find_cell(case.cell), case.loops(steps), (False, True)[: case.directions]
-    runs: dict[str, Run] = {
-        "fused": lambda loops: layer.run(cell, loops, reverse, False, target),
-        "scan": lambda loops: backends.run(cell, loops, reverse, "scan"),
-    }
-    draw = np.random.default_rng(0).standard_normal
-    cotangent = jax.tree.map(lambda x: jnp.asarray(draw(x.shape), x.dtype), jax.eval_shape(runs["scan"], loops))
-    jitted = {name: jax.jit(functools.partial(_with_gradients, run)) for name, run in runs.items()}
-    with jax.default_matmul_precision("highest"):
-        exact = functools.partial(_with_gradients, lambda loops: backends.run(cell, loops, reverse, "reference"))
-        want = jax.tree.leaves(jax.jit(exact)(*_widen((loops, cotangent))))
-
-    # Two inputs take turns. With one, a block that read too early would find the last run's equal values in memory.
-    inputs = [loops, [loop._replace(projected=-loop.projected) for loop in loops]]
-
-    def fused(turn: int) -> list[jax.Array]:
-        return jax.tree.leaves(jitted["fused"](inputs[turn % 2], cotangent))
-
-    first = [fused(0), fused(1)]
-    errors = [
-        jnp.linalg.norm(a - b) / (jnp.linalg.norm(b) + 1e-30) for a, b in zip(_widen(first[0]), want, strict=True)
+    kernels = [
+        {
+            plan.tiling: compiled(each, plan.tiling)
+            for plan in plans(each, layer.padded_size(loops), target.limits)[:candidates]
+        }
+        for each in (passes.forward, passes.backward)
     ]
-    same = jax.jit(lambda these, those: jnp.all(jnp.stack(jax.tree.map(jnp.array_equal, these, those))))
-    contenders = {name: measure.Contender(functools.partial(f, loops, cotangent)) for name, f in jitted.items()}
-    return {
-        "error": float(jnp.max(jnp.stack(errors))),
-        "repeatable": all(same(first[turn % 2], fused(turn)) for turn in range(repeats)),
-        **{f"{name}_ms": ms for name, ms in measure.median_ms(contenders).items()},
-    }
+    return lambda: [measure.median_ms({k: make() for k, make in each.items()}, 3, 0.002) for each in kernels]
 
 
-def isolated(command: Sequence[str], timeout: float) -> Result:
-    """The JSON object on the last line that a command prints, or why there is none."""
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
-    except subprocess.TimeoutExpired:
-        return {"failure": f"no result in {timeout} s"}
-    if done.returncode:
-        return {"failure": f"exit status {done.returncode}: {done.stderr.strip()[-2000:]}"}
-    return json.loads(done.stdout.splitlines()[-1])
+@functools.cache
+def _filler(shapes: tuple[tuple[str, tuple[int, ...], Any], ...]) -> Any:
+    """Makes small, varied inputs on the device."""
+
+    def fill() -> dict[str, jax.Array]:
+        waves = {name: jnp.sin(jnp.arange(shape[-1], dtype=jnp.float32)) / 32 for name, shape, _ in shapes}
+        return {name: jnp.broadcast_to(waves[name].astype(dtype), shape) for name, shape, dtype in shapes}
+
+    return jax.jit(fill).lower().compile()
 
 
-def is_sound(result: Result) -> bool:
-    """Whether a trial ended, was accurate and was repeatable. An error of NaN is not below the tolerance."""
-    return "failure" not in result and result["error"] < TOLERANCE and result["repeatable"]
-
-
-def search(
-    forwards: Sequence[Tiling], backwards: Sequence[Tiling], attempt: Callable[[int, Tiling, Tiling], Result]
-) -> tuple[Tiling, Tiling, int, Result] | None:
-    """The fastest sound tilings, the least length at which they win, and their trial; None if the scan is better.
-
-    The two passes are separate launches, so each is tuned with the other held.
-    """
-    results: dict[tuple[Tiling, Tiling], Result] = {}
-
-    def best() -> tuple[Tiling, Tiling]:
-        sound = (pair for pair, result in results.items() if is_sound(result))
-        return min(sound, key=lambda pair: results[pair]["fused_ms"], default=(forwards[0], backwards[0]))
-
-    def wins(result: Result) -> bool:
-        return is_sound(result) and result["fused_ms"] < result["scan_ms"]
-
-    for position, candidates in ((1, backwards), (0, forwards)):
-        held = best()
-        for candidate in candidates:
-            pair = (held[0], candidate) if position else (candidate, held[1])
-            if pair not in results:
-                results[pair] = attempt(STEPS[-1], *pair)
-    pair = best()
-    if not wins(results[pair]):
-        return None
-    short = attempt(STEPS[0], *pair)
-    # A fault at any length is a fault in the kernel.
-    return (*pair, STEPS[0] if wins(short) else STEPS[-1], results[pair]) if is_sound(short) else None
-
-
-def covered(size: int) -> tuple[int, int]:
-    """A measured size stands for those above its half."""
-    return size // 2 + 1, size
-
-
-def _tune(case: Case, device: Any) -> table.Entry | None:
-    cell, loops = find_cell(case.cell), jax.eval_shape(lambda: case.loops(STEPS[-1]))
-    if reason := backend.obstacle(cell, loops):
-        raise UserError(f"Cannot tune {case}: {reason}.")
-
-    def attempt(steps: int, forward: Tiling, backward: Tiling) -> Result:
-        command = [sys.executable, "-m", __spec__.name, f"--trial={json.dumps([case, steps, forward, backward])}"]
-        result = isolated([*command, f"--cell_file={flags.FLAGS.cell_file}"], flags.FLAGS.timeout)
-        print(f"{case}, {steps} steps, {forward} and {backward}: {result}", file=sys.stderr)
-        return result
-
-    passes, size, limits = layer.passes_for(cell, loops[0]), layer.padded_size(loops), backend.limits_of(device)
-    forwards, backwards = (
-        [plan.tiling for plan in plans(step, size, limits)[: flags.FLAGS.candidates]]
-        for step in (passes.forward, passes.backward)
+def trial(case: Case, target: layer.Target, repeats: int = REPEATS, steps: int = CHECKED) -> Callable[[], Result]:
+    """Compiles one pair of tilings, and the scan. The result checks the first, and times both."""
+    (step, loops), short = case.loops(steps), jax.device_put(case.loops(SHORT)[1])
+    fused = functools.partial(layer.run, step, reverse=case.reverse, remat=False, target=target)
+    scan = functools.partial(backends.run, step, reverse=case.reverse, backend="scan")
+    cotangent, short_cotangent = jax.device_put(
+        [random_loops.random_like(jax.eval_shape(scan, x)) for x in (loops, short)]
     )
-    if (found := search(forwards, backwards, attempt)) is None:
-        return None
-    forward, backward, steps, result = found
-    evidence = {"cell": case.cell, "jax": jax.__version__, "steps": STEPS[-1], **result}
-    return table.Entry(*_key(case, device), steps, forward, backward, evidence)
+    contenders = {
+        name: measure.compiled(random_loops.with_gradients(run), short, short_cotangent)
+        for name, run in (("fused", fused), ("scan", scan))
+    }
+    # Two inputs take turns. With one, a block that read too early would find the last run's equal values in memory.
+    inputs = jax.device_put([loops, [loop._replace(projected=-loop.projected) for loop in loops]])
+    run = jax.jit(random_loops.with_gradients(fused))
+    first = [run(each, cotangent) for each in inputs]
+    exact = jax.jit(random_loops.with_gradients(random_loops.in_float32(step, case.reverse)))(inputs[0], cotangent)
+    error = random_loops.worst_error(first[0], exact)
+
+    @jax.jit
+    def still(same: jax.Array, these: Any, those: Any) -> jax.Array:
+        return same & jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, these, those))).all()
+
+    start = jax.block_until_ready(still(jnp.array(True), first[0], first[0]))
+
+    def finish() -> Result:
+        same = start
+        for turn in range(repeats):
+            same = still(same, first[turn % 2], run(inputs[turn % 2], cotangent))
+        result = {"error": round(error, 5), "repeatable": bool(same)}
+        return result | {f"{name}_ms": round(ms, 4) for name, ms in measure.median_ms(contenders, 5, 0.004).items()}
+
+    return finish
 
 
-def _key(case: Case, device: Any) -> tuple[str, tuple[int, ...], int, tuple[int, int], tuple[int, int]]:
-    products = table.products_of(find_cell(case.cell))
-    return device.device_kind, products, case.directions, covered(case.rows), covered(case.width)
+def admits(result: Result | Failure) -> bool:
+    """Whether a trial ended, was accurate and repeatable, and won. An error of NaN is not below the tolerance."""
+    if isinstance(result, Failure):
+        return False
+    return result["error"] < TOLERANCE and result["repeatable"] and result["fused_ms"] < result["scan_ms"]
+
+
+def covered(size: int, sizes: Sequence[int]) -> tuple[int, int]:
+    """A measured size stands for those down to the next measured one."""
+    return max((other for other in sizes if other < size), default=0) + 1, size
+
+
+def _prepare(cell_file: str, candidates: int, job: tuple[Case, list[Tiling] | None]) -> Callable[[], Any]:
+    if cell_file:
+        load_cells(cell_file)
+    case, tilings = job
+    target = backend.target(*case.shapes(LONG))
+    if tilings:
+        return trial(case, target._replace(forward=tilings[0], backward=tilings[1]))
+    return time_tilings(case, target, candidates)
+
+
+def _cases(options: Any) -> list[Case]:
+    """Those that the kernel can run, largest first so that the processes get even shares."""
+    cells = [find_cell(name).name for name in options.cells]
+    layers = itertools.product(cells, ["layer"], options.rows, options.widths)
+    decoders = itertools.product(options.decoder_cells, options.places, options.rows, options.widths)
+    cases = []
+    for case in itertools.starmap(Case, (*layers, *decoders)):
+        if reason := backend.obstacle(*case.shapes(LONG)):
+            print(f"{case}: left to the scan, because {reason}")
+        else:
+            cases.append(case)
+    return sorted(cases, key=lambda case: (case.place == "layer", -case.rows * case.width))
 
 
 def _run(options: Any) -> None:
     if options.cell_file:
         load_cells(options.cell_file)
-    # This process and each trial share the device, so neither may take most of its memory at the start.
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    device = jax.devices()[0]
+    processes.share_the_gpu()
+    device, path = jax.devices()[0], Path(options.table)
     if reason := backend.device_obstacle(device):
         raise UserError(f"There is nothing to tune: {reason}.")
-    if options.trial:
-        fields, steps, forward, backward = json.loads(options.trial)
-        case = Case(*fields)
-        target = backend.target(find_cell(case.cell), case.loops(steps))
-        print(json.dumps(trial(case, steps, target._replace(forward=Tiling(*forward), backward=Tiling(*backward)))))
-        return
+    cases, workers = _cases(options), options.workers or processes.default_workers()
 
-    path = Path(options.table)
-    entries = {entry[:5]: entry for entry in (table.read(path) if path.exists() else ())}
-    cells = [find_cell(name).name for name in options.cells]
-    for case in itertools.starmap(Case, itertools.product(cells, options.directions, options.rows, options.widths)):
-        entries.pop(_key(case, device), None)
-        if entry := _tune(case, device):
-            entries[entry[:5]] = entry
-        table.write(path, entries.values())
-        print(f"{case}: {entry or 'left to the scan'}", flush=True)
+    def measured(jobs: dict[Case, Any]) -> dict[Case, Any]:
+        prepare = functools.partial(_prepare, options.cell_file, options.candidates)
+        found = dict(
+            zip(jobs, processes.measure_apart(prepare, [*jobs.items()], workers, options.timeout, 4), strict=True)
+        )
+        print(*(f"{case}: {result}" for case, result in found.items()), sep="\n", flush=True)
+        return found
+
+    times = {case: found for case, found in measured(dict.fromkeys(cases)).items() if not isinstance(found, Failure)}
+    best = {case: [min(ms, key=ms.__getitem__) for ms in found] for case, found in times.items()}
+    results = measured(best)
+    entries = {entry[:4]: entry for entry in (table.read(path) if path.exists() else ())}
+    for case in cases:
+        step, loops = case.shapes(LONG)
+        sizes = covered(case.rows, options.rows), covered(case.width, options.widths)
+        key = (device.device_kind, derive(step, loops[0]).signature, *sizes)
+        entries.pop(key, None)
+        if case in results and admits(results[case]):
+            evidence = {"step": step.name, "jax": jax.__version__, **results[case]}
+            entries[key] = table.Entry(*key, SHORT, *best[case], evidence)
+    table.write(path, entries.values())
+    print(f"{sum(map(admits, results.values()))} of {len(cases)} sizes are in {path}.")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -219,22 +232,27 @@ def main(arguments: Sequence[str]) -> None:
         sys.exit(str(error))
 
 
-class _Counts(flags.ListParser):
-    """Positive integers, separated by commas."""
+class _Sizes(flags.ListParser):
+    """Multiples of 64, separated by commas."""
 
     def parse(self, argument: Any) -> Any:
-        return [flags.IntegerParser(lower_bound=1).parse(item) for item in super().parse(argument)]
+        sizes = [flags.IntegerParser(lower_bound=1).parse(item) for item in super().parse(argument)]
+        if any(size % 64 for size in sizes):
+            raise ValueError("The kernel pads to multiples of 64, so list those.")
+        return sizes
 
 
 if __name__ == "__main__":
-    flags.DEFINE_list("cells", "gru,lstm", "Cells to tune. An entry serves every cell with the same products.")
+    flags.DEFINE_list(
+        "cells", "gru,lstm", "Cells to tune as layers. An entry serves every cell with the same products."
+    )
+    flags.DEFINE_list("decoder_cells", "gru", "Cells to tune in a decoder of one layer with additive attention.")
+    flags.DEFINE_list("places", "inside,conditional", "The places of that attention.")
     flags.DEFINE_string("cell_file", "", "A file of your own cells.")
-    flags.DEFINE(_Counts(), "directions", "1,2", "Directions in a layer.")
-    flags.register_validator("directions", lambda counts: set(counts) <= {1, 2}, "A layer has 1 or 2 directions.")
-    flags.DEFINE(_Counts(), "rows", "64,128,256", "Batch sizes on one device.")
-    flags.DEFINE(_Counts(), "widths", "256,512,1024", "Hidden sizes.")
-    flags.DEFINE_integer("candidates", 9, "Tilings to try for each pass, from the best guess on.", lower_bound=1)
-    flags.DEFINE_float("timeout", 180, "Seconds that one trial may take.", lower_bound=0)
+    flags.DEFINE(_Sizes(), "rows", "64,128,256,512", "Batch sizes on one device, times directions.")
+    flags.DEFINE(_Sizes(), "widths", "256,512,1024", "Hidden sizes.")
+    flags.DEFINE_integer("candidates", 4, "Tilings to try for each pass, from the best guess on.", lower_bound=1)
+    flags.DEFINE_integer("workers", None, "Processes that compile; by default one for each core.", lower_bound=1)
+    flags.DEFINE_float("timeout", 180, "Seconds that one size may take.", lower_bound=0)
     flags.DEFINE_string("table", str(table.PATH), "The table to update.")
-    flags.DEFINE_string("trial", "", "Runs one trial, given as JSON. The command passes this to itself.")
     app.run(main)

@@ -1,54 +1,25 @@
-"""The decoder. One step serves training and search."""
+"""The decoder: its parameters, and all that it does before and after its loop."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
 from gru_research.cells.definition import Cell
-from gru_research.cells.layout import State
 from gru_research.cells.parameters import CellParams, init_cell, join
 from gru_research.core.noise import Dropout
-from gru_research.core.numerics import matmul, standardise, widen
+from gru_research.core.numerics import matmul, widen
 from gru_research.models.attention import Attention
 from gru_research.models.config import ModelConfig
+from gru_research.models.decoder_step import Carry, DecoderStep, Features, Masks, scaled
 from gru_research.models.recurrent import Recurrent, trainable, values
 from gru_research.recurrence import backends
-from gru_research.recurrence.deferred import Apply, Operation, Wiring, deferred_scan, directly, kept
-from gru_research.recurrence.scan import product
-from gru_research.recurrence.step import (
-    Controls,
-    advance_joined,
-    every_step,
-    horizontal_dropout,
-    loop_weights,
-    pieces,
-    project,
-)
-
-
-class Carry(NamedTuple):
-    """Each layer's states, and with input feeding the last readout."""
-
-    states: list[State]
-    feed: Float[Array, "N R"] | None
-
-
-class Inputs(NamedTuple):
-    """What a step is given: the previous word's projections, and by cell and place its dropout masks."""
-
-    projected: list[Float[Array, "*T N _"]]
-    controls: dict[str, Controls]
-    scales: dict[str, Array | None]
-
-
-def normalise(x: Array, gain: Array) -> Array:
-    """Layer normalisation without a bias."""
-    return standardise(widen(x)) * lax.broadcast_to_rank(gain, x.ndim)
+from gru_research.recurrence.links import Wiring, directly
+from gru_research.recurrence.step import Loop, horizontal_dropout, loop_weights, pieces, project
 
 
 class Decoder(nnx.Module):
@@ -76,6 +47,7 @@ class Decoder(nnx.Module):
             time_major=True,
             rngs=rngs,
         )
+        self.recurrence = DecoderStep(self.stack.cell, self.stack.names, self.place, config.attention_score)
         self.bridge = trainable(
             {
                 "matrix": glorot(rngs.params(), (source_size, config.layers * units)),
@@ -106,120 +78,74 @@ class Decoder(nnx.Module):
         """Everything that is the same at every step."""
         cell, readout = self.stack.cell, values(self.readout)
         matrices: dict[str, Array] = {"readout": readout.pop("matrix")}
-        constants: dict[str, Any] = {"readout": readout, "mask": mask}
+        vectors: dict[str, Any] = {"readout": {name: x[None] for name, x in readout.items()}}
         for name, params in self._cells().items():
-            recurrent, constants[f"{name}/vectors"] = loop_weights(cell, params, self.dtype)
-            matrices |= {f"{name}/{k}": matrix for k, matrix in enumerate(recurrent)}
-            matrix = join(params["input"], cell.layout.inputs)
+            recurrent, vectors[f"{name}/vectors"] = loop_weights(cell, params, self.dtype)
+            matrices |= {f"{name}/{k}": matrix for k, matrix in recurrent.items()}
+            matrix, bias = (join(params[kind], cell.layout.inputs) for kind in ("input", "bias"))
             if name != self.stack.names[0]:
-                matrices[f"{name}/input"], constants[f"{name}/bias"] = matrix, join(params["bias"], cell.layout.inputs)
+                matrices[f"{name}/input"], vectors[f"{name}/bias"] = matrix, bias[None]
             elif self.place == "inside":
                 matrices["feed"] = matrix[-self.output_size :]
-        operations: dict[str, Operation] = dict.fromkeys(matrices, product)
-        weights = {name: matrix.astype(self.dtype) for name, matrix in matrices.items()}
-        if self.place == "none":
-            return Wiring(operations, weights, constants)
-        more = self.attention.wire(source)
-        return Wiring(operations | more.operations, weights | more.weights, constants | more.constants)
+        memory = None
+        if self.place != "none":
+            matrices, memory = matrices | self.attention.matrices(), self.attention.memory(source, mask)
+        return Wiring({name: matrix.astype(self.dtype) for name, matrix in matrices.items()}, vectors, memory)
 
-    def inputs(self, embedded: Float[Array, "T N D"], dropout: Dropout) -> Inputs:
-        """Everything about the target that can be done before the loop."""
-        (steps, rows, width), cell, first = embedded.shape, self.stack.cell, self.stack.params(self.stack.names[0])
-        shape = (steps, rows, self.stack.hidden_size)
-        first["input"] = {name: matrix[:width] for name, matrix in first["input"].items()}
-        controls = {
-            name: every_step(horizontal_dropout(dropout.fold(name), len(cell.state), shape), steps)
-            for name in self._cells()
-        }
+    def _project(self, embedded: Float[Array, "T N D"]) -> Float[Array, "T N P"]:
+        first = self.stack.params(self.stack.names[0])
+        first["input"] = {name: matrix[: embedded.shape[-1]] for name, matrix in first["input"].items()}
+        return project(self.stack.cell, first, embedded, self.dtype)
+
+    def _masks(self, embedded: Float[Array, "T N D"], dropout: Dropout) -> Masks:
+        shape, states = (embedded.shape[0], embedded.shape[1], self.stack.hidden_size), len(self.stack.cell.state)
+        controls = {name: horizontal_dropout(dropout.fold(name), states, shape) for name in self._cells()}
         scales = {name: dropout.scale(f"below_{name}", shape, dropout.vertical) for name in self.stack.names[1:]}
-        scales["output"] = dropout.scale("output", (steps, rows, self.output_size), dropout.output)
-        return Inputs(pieces(project(cell, first, embedded, self.dtype), shape[2]), controls, scales)
+        return Masks(
+            controls, scales | {"output": dropout.scale("output", (*shape[:2], self.output_size), dropout.output)}
+        )
 
-    def _recur(self, apply: Apply, constants: dict[str, Any], carry: Carry, x: Inputs) -> tuple[list[State], Any]:
-        """The cells of one step. Returns their states, and what `_read_out` needs."""
-        units = self.stack.hidden_size
+    def step(
+        self, wiring: Wiring, carry: Carry, embedded: Float[Array, "1 N D"], dropout: Dropout
+    ) -> tuple[Carry, Float[Array, "N R"], Float[Array, "B Q S"] | None]:
+        """One word: the new carry, the vectors for the output layer, and the attention if there is any."""
+        projected = pieces(self._project(embedded), self.stack.hidden_size)
+        inputs = jax.tree.map(lambda x: x[0], (projected, self._masks(embedded, dropout)))
+        links, seen = directly(wiring, self.dtype)
+        return *self.recurrence.whole(links, carry, *inputs), seen[0] if seen else None
 
-        def dense(name: str, operand: Array) -> Array:
-            return apply(name, operand.astype(self.dtype))
+    def loop(self, wiring: Wiring, carry: Carry, embedded: Float[Array, "T B D"], dropout: Dropout) -> Loop:
+        """What a backend needs in order to run `recurrence` over known targets."""
 
-        def added(name: str, operand: Array, parts: list[Array]) -> list[Array]:
-            return [kept(a) + b for a, b in zip(pieces(dense(name, operand), units), parts, strict=True)]
+        def inside(parts: Any, outside: str) -> Any:
+            return {name: x for name, x in parts.items() if self.place == "inside" or name != outside}
 
-        def advance(name: str, state: State, below: Array | None) -> State:
-            projected = x.projected
-            if below is not None:
-                projected = added(f"{name}/input", below, pieces(constants[f"{name}/bias"][None], units))
-            elif carry.feed is not None:
-                projected = added("feed", carry.feed, projected)
-            vectors, cell = constants[f"{name}/vectors"], self.stack.cell
-            return advance_joined(
-                cell, state, projected, lambda k, h: dense(f"{name}/{k}", h), vectors, x.controls[name]
-            )[0]
-
-        states, attended = [advance(self.stack.names[0], carry.states[0], None)], None
-        if self.place == "conditional":
-            attended = self.attention.attend(apply, constants, states[0][0])
-            states[0] = advance("second", states[0], attended[0])
-        for name, state in zip(self.stack.names[1:], carry.states[1:], strict=True):
-            states.append(advance(name, state, _scaled(states[-1][0], x.scales[name])))
-        return states, (states[-1][0], attended)
-
-    def _read_out(self, apply: Apply, constants: dict[str, Any], top: Array, attended: Any) -> tuple[Array, Array]:
-        """The vectors `[N, R]` for the output layer and the attention `[B, Q, S]`, for any number Q of steps."""
-        mask, readout = constants["mask"], constants["readout"]
-        features = top if attended is None else jnp.concatenate([top, attended[0]], axis=-1)
-        total = widen(apply("readout", features.astype(self.dtype)))
-        if self.place == "none":
-            attended = (None, jnp.zeros((len(mask), len(top) // len(mask), mask.shape[1])))
-        elif attended is None:
-            attended = self.attention.attend(apply, constants, top)
-            total += attended[0]
-        if "gain" in readout:
-            total = normalise(total, readout["gain"])
-        return jnp.tanh(total + readout["bias"][None]), attended[1]
-
-    def step(self, apply: Apply, constants: dict[str, Any], carry: Carry, x: Inputs) -> tuple[Carry, Any]:
-        """One word: the new carry, and the vectors `[N, R]` for the output layer with the attention `[B, Q, S]`."""
-        states, features = self._recur(apply, constants, carry, x)
-        output, attention = self._read_out(apply, constants, *features)
-        output = _scaled(output, x.scales["output"])
-        return Carry(states, None if carry.feed is None else output), (output, attention)
+        masks = self._masks(embedded, dropout)
+        masks = masks._replace(scales=inside(masks.scales, "output"))
+        matrices, vectors = inside(wiring.matrices, "readout"), inside(wiring.vectors, "readout")
+        return Loop(self._project(embedded), matrices, vectors, carry, masks, wiring.memory)
 
     def __call__(
         self, wiring: Wiring, carry: Carry, embedded: Float[Array, "T B D"], dropout: Dropout
-    ) -> tuple[Float[Array, "B T R"], Float[Array, "B T S"]]:
+    ) -> tuple[Float[Array, "B T R"], Float[Array, "B T S"] | None]:
         """Every step of known targets. Whatever feeds nothing back is done for all steps at once, after the loop."""
-        xs, (steps, rows, _) = self.inputs(embedded, dropout), embedded.shape
-        if self.place == "inside":
-            output, attention = self._scan(self.step, wiring, carry, xs)
-            return output.swapaxes(0, 1), attention[:, :, 0].swapaxes(0, 1)
+        steps, rows, _ = embedded.shape
+        attention = None
 
         def by_sentence(x: Array) -> Array:
             return x.swapaxes(0, 1).reshape(rows * steps, -1)
 
-        if self.place == "conditional":
-
-            def recur(*arguments: Any) -> tuple[Carry, Any]:
-                states, features = self._recur(*arguments)
-                return Carry(states, None), features
-
-            top, (context, weights) = self._scan(recur, wiring, carry, xs)
-            attended = (by_sentence(context), weights[:, :, 0].swapaxes(0, 1))
+        if self.place in ("inside", "conditional"):
+            # No update that attends is affine.
+            backend = "scan" if self.stack.backend == "associative" else self.stack.backend
+            loop = self.loop(wiring, carry, embedded, dropout)
+            features, attention = backends.run(self.recurrence, [loop], [False], backend, self.stack.remat)[0].outputs
+            attention = attention[:, :, 0].swapaxes(0, 1)
+            if self.place == "inside":
+                return features.swapaxes(0, 1), attention
         else:
-            top, attended = self.stack(embedded, initial_state=carry.states, dropout=dropout).outputs, None
-        apply = directly(wiring.operations, wiring.weights)
-        output, attention = self._read_out(apply, wiring.constants, by_sentence(top), attended)
-        scale = xs.scales["output"]
-        return _scaled(output, None if scale is None else by_sentence(scale)).reshape(rows, steps, -1), attention
-
-    def _scan(self, step: Any, wiring: Wiring, carry: Carry, xs: Inputs) -> Any:
-        if self.stack.backend == "reference":
-            apply = directly(wiring.operations, wiring.weights)
-            return lax.scan(lambda carry, x: step(apply, wiring.constants, carry, x), carry, xs)[1]
-        backends.record(backends.Choice("scan", "the decoder has attention inside its loop"))
-        with jax.named_scope("decoder_scan"):
-            return deferred_scan(step, *wiring, carry, xs, remat=self.stack.remat)[1]
-
-
-def _scaled(x: Array, scale: Array | None) -> Array:
-    return x if scale is None else x * scale
+            features = Features(self.stack(embedded, initial_state=carry.states, dropout=dropout).outputs, None)
+        links, seen = directly(wiring, self.dtype)
+        features, scale = jax.tree.map(by_sentence, (features, self._masks(embedded, dropout).scales["output"]))
+        output = scaled(self.recurrence.read_out(links, features), scale)
+        return output.reshape(rows, steps, -1), seen[0] if seen else attention

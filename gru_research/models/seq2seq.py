@@ -14,10 +14,10 @@ from gru_research.core.numerics import widen
 from gru_research.core.symbols import BOS, EOS, PAD
 from gru_research.decoding.beam import Prediction, Step
 from gru_research.models.config import ModelConfig
-from gru_research.models.decoder import Carry, Decoder, normalise
+from gru_research.models.decoder import Decoder
+from gru_research.models.decoder_step import Carry, normalise
 from gru_research.models.recurrent import Recurrent, Runner, trainable, values
 from gru_research.outputs.layer import OutputLayer, Params, Shortlist, Tokens, word_table
-from gru_research.recurrence.deferred import directly
 
 Batch = dict[str, Any]
 
@@ -93,7 +93,9 @@ class Seq2Seq(nnx.Module):
         """For known targets, the vector from which each word is predicted, and the attention at that step."""
         previous = jnp.concatenate([jnp.full_like(target[:, :1], BOS), target[:, :-1]], axis=1)
         wiring, carry = self.decoder.wire(encoded.states, encoded.mask), self.decoder.start(encoded.summary)
-        return self.decoder(wiring, carry, self._embed("target", previous.T, dropout), dropout.fold("decoder"))
+        embedded = self._embed("target", previous.T, dropout)
+        hidden, attention = self.decoder(wiring, carry, embedded, dropout.fold("decoder"))
+        return hidden, jnp.zeros((*target.shape, encoded.mask.shape[1])) if attention is None else attention
 
     def hidden(self, batch: Batch, dropout: Dropout, runner: Runner | None = None) -> Float[Array, "B T R"]:
         """The vectors from which the targets are predicted."""
@@ -128,13 +130,10 @@ class Seq2Seq(nnx.Module):
             return jax.tree.map(lambda x: x.reshape(*beams, x.shape[-1]), tree)
 
         def step(state: Carry, words: Int[Array, "B K"]) -> Prediction:
-            x = self.decoder.inputs(self._embed("target", words.reshape(1, -1), dropout), dropout)
-            carry, (hidden, attention) = self.decoder.step(
-                directly(wiring.operations, wiring.weights),
-                wiring.constants,
-                jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), state),
-                jax.tree.map(lambda x: x[0], x),
-            )
+            embedded = self._embed("target", words.reshape(1, -1), dropout)
+            carry = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), state)
+            carry, hidden, attention = self.decoder.step(wiring, carry, embedded, dropout)
+            attention = jnp.zeros((*beams, source.shape[1])) if attention is None else attention
             return Prediction(predict(as_beams(hidden)), widen(attention) * is_word[:, None], as_beams(carry))
 
         return step, as_beams(jax.tree.map(lambda x: x.repeat(beam_size, 0), self.decoder.start(encoded.summary)))

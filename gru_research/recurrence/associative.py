@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gru_research.cells.definition import Cell
-from gru_research.recurrence.step import Controls, Loop, Unrolled, advance_joined, every_step
+from gru_research.recurrence.step import Controls, Loop, Step, Unrolled, advance_joined, every_step
 
 Affine = tuple[Array, Array]
 
 
-def obstacle(cell: Cell) -> str | None:
-    """Why this backend cannot run `cell`, or None."""
-    return None if cell.layout.affine else f"the update of {cell.name} is not of the form a * h + b"
+def obstacle(step: Step) -> str | None:
+    """Why this backend cannot run `step`, or None."""
+    affine = isinstance(step, Cell) and step.layout.affine
+    return None if affine else f"the update of {step.name} is not of the form a * h + b"
 
 
 def _compose(first: Affine, second: Affine) -> Affine:

@@ -3,22 +3,25 @@
 import contextlib
 import contextvars
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from gru_research.cells.definition import Cell
 from gru_research.core.errors import UserError, unknown
 from gru_research.recurrence import associative, reference, scan
 from gru_research.recurrence.fused import backend as fused
-from gru_research.recurrence.step import Loop, Unrolled
+from gru_research.recurrence.step import Loop, Step, Unrolled
 
 Backend = Literal["auto", "reference", "scan", "associative", "fused"]
 NAMED: tuple[Backend, ...] = typing.get_args(Backend)[1:]
 
-_ONE_DIRECTION = {"reference": reference.run, "scan": scan.run, "associative": associative.run}
+_ONE_DIRECTION: dict[str, Callable[..., Unrolled]] = {
+    "reference": reference.run,
+    "scan": scan.run,
+    "associative": associative.run,
+}
 
 
 class Choice(NamedTuple):
@@ -50,45 +53,45 @@ def record(choice: Choice) -> Choice:
     return choice
 
 
-def obstacle(backend: str, cell: Cell, loops: Sequence[Loop]) -> str | None:
+def obstacle(backend: str, step: Step, loops: Sequence[Loop]) -> str | None:
     """Why `backend` cannot run these loops here, or None."""
     if backend == "fused":
-        return fused.obstacle(cell, loops)
-    return associative.obstacle(cell) if backend == "associative" else None
+        return fused.obstacle(step, loops)
+    return associative.obstacle(step) if backend == "associative" else None
 
 
-def choose(backend: str, cell: Cell, loops: Sequence[Loop]) -> Choice:
+def choose(backend: str, step: Step, loops: Sequence[Loop]) -> Choice:
     """Resolves `auto`, and raises if a named backend cannot run."""
     if backend != "auto":
         if backend not in NAMED:
             raise unknown("backend", backend, ("auto", *NAMED))
-        if reason := obstacle(backend, cell, loops):
+        if reason := obstacle(backend, step, loops):
             raise UserError(f"The {backend} backend cannot run: {reason}.")
         return Choice(backend, "asked for by name")
-    if cell.layout.affine and jax.default_backend() != "cpu":
-        return Choice("associative", f"the update of {cell.name} is affine in its state")
-    if reason := fused.obstacle(cell, loops) or fused.unproven(cell, loops):
+    if not associative.obstacle(step) and jax.default_backend() != "cpu":
+        return Choice("associative", f"the update of {step.name} is affine in its state")
+    if reason := fused.obstacle(step, loops) or fused.unproven(step, loops):
         return Choice("scan", f"not fused, because {reason}")
     return Choice("fused", "the tuning table lists this device and size")
 
 
 def run(
-    cell: Cell, loops: Sequence[Loop], reverse: Sequence[bool], backend: str = "auto", remat: bool = False
+    step: Step, loops: Sequence[Loop], reverse: Sequence[bool], backend: str = "auto", remat: bool = False
 ) -> list[Unrolled]:
     """Unrolls one direction, or both directions of a layer, which have the same shapes."""
-    chosen = record(choose(backend, cell, loops)).backend
-    with jax.named_scope(f"{cell.name}_{chosen}"):
+    chosen = record(choose(backend, step, loops)).backend
+    with jax.named_scope(f"{step.name}_{chosen}"):
         if not len(loops[0].projected):
             return [Unrolled(jnp.zeros((0, *x.initial[0].shape), x.projected.dtype), x.initial) for x in loops]
         if chosen == "fused":
-            return fused.run(cell, loops, reverse, remat)
+            return fused.run(step, loops, reverse, remat)
         one_direction = _ONE_DIRECTION[chosen]
         if chosen != "scan" or len(loops) == 1 or jax.default_backend() == "cpu":
-            return [one_direction(cell, loop, back, remat) for loop, back in zip(loops, reverse, strict=True)]
-        return side_by_side(cell, loops, reverse, remat)
+            return [one_direction(step, loop, back, remat) for loop, back in zip(loops, reverse, strict=True)]
+        return side_by_side(step, loops, reverse, remat)
 
 
-def side_by_side(cell: Cell, loops: Sequence[Loop], reverse: Sequence[bool], remat: bool) -> list[Unrolled]:
+def side_by_side(step: Step, loops: Sequence[Loop], reverse: Sequence[bool], remat: bool) -> list[Unrolled]:
     """Both directions in one scan. A step on an accelerator is bound by launching it, so two cost as one."""
 
     def flip(tree: typing.Any, back: bool) -> typing.Any:
@@ -98,5 +101,5 @@ def side_by_side(cell: Cell, loops: Sequence[Loop], reverse: Sequence[bool], rem
         loop._replace(projected=flip(loop.projected, back), controls=flip(loop.controls, back))
         for loop, back in zip(loops, reverse, strict=True)
     ]
-    both = jax.vmap(lambda loop: scan.run(cell, loop, False, remat))(jax.tree.map(lambda *x: jnp.stack(x), *forwards))
+    both = jax.vmap(lambda loop: scan.run(step, loop, False, remat))(jax.tree.map(lambda *x: jnp.stack(x), *forwards))
     return [Unrolled(flip(both.outputs[k], back), tuple(x[k] for x in both.state)) for k, back in enumerate(reverse)]

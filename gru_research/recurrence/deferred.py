@@ -7,7 +7,7 @@ operand can be deferred in this way, attention over an encoder's states included
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,22 +22,9 @@ Step = Callable[[Apply, Any, Any, Any], tuple[Any, Any]]
 UNROLL = {"cpu": 1, "gpu": 8, "tpu": 4}
 
 
-class Wiring(NamedTuple):
-    """The arguments of `deferred_scan` that say what a step is connected to."""
-
-    operations: dict[str, Operation]
-    weights: dict[str, Any]
-    constants: dict[str, Any]
-
-
 def kept(x: Array) -> Array:
     """Marks a value inside a step as worth keeping for the backward pass, as the results of operations are."""
     return checkpoint_name(x, "product")
-
-
-def directly(operations: Mapping[str, Operation], weights: Mapping[str, Any]) -> Apply:
-    """The `apply` of a step outside `deferred_scan`."""
-    return lambda name, operand: operations[name](weights[name], operand)
 
 
 @jax.custom_jvp
@@ -91,7 +78,7 @@ def deferred_scan(
 
     @jax.custom_vjp
     def run(weights: Any, constants: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
-        return scan(functools.partial(step, directly(operations, weights), constants), carry, xs)
+        return scan(functools.partial(step, lambda name, x: operations[name](weights[name], x), constants), carry, xs)
 
     def forward(weights: Any, constants: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
         steps = len(jax.tree.leaves(xs)[0])

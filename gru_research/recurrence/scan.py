@@ -1,37 +1,24 @@
-"""The fast scan: any cell on any device, with the recurrent weights' gradients taken after the loop."""
+"""The fast scan: any step on any device, with the weights' gradients taken after the loop."""
 
 import functools
+from typing import Any
 
 import jax
-from jax import Array
 
-from gru_research.cells.definition import Cell
-from gru_research.cells.layout import State
-from gru_research.core.numerics import matmul
 from gru_research.recurrence.deferred import Apply, deferred_scan
-from gru_research.recurrence.step import Inputs, Loop, Unrolled, advance_joined, every_step, pieces
+from gru_research.recurrence.links import deferrable, linked
+from gru_research.recurrence.step import Inputs, Loop, Step, Unrolled, scanned_step
 
 
-def product(weights: Array, operand: Array) -> Array:
-    """The deferred operation of a recurrent matrix, which is in the compute type."""
-    return matmul(operand, weights, weights.dtype)
-
-
-@functools.partial(jax.jit, static_argnames=("cell", "reverse", "remat"))
-def run(cell: Cell, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
+@functools.partial(jax.jit, static_argnames=("step", "reverse", "remat"))
+def run(step: Step, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
     """Unrolls one direction."""
     dtype = loop.projected.dtype
 
-    def step(apply: Apply, vectors: dict[str, Array], state: State, x: Inputs) -> tuple[State, Array]:
-        state, output = advance_joined(
-            cell, state, x[0], lambda k, operand: apply(str(k), operand.astype(dtype)), vectors, x[1]
-        )
-        return state, output.astype(dtype)
+    def body(apply: Apply, constants: dict[str, Any], state: Any, x: Inputs) -> tuple[Any, Any]:
+        return scanned_step(step, *linked(apply, constants, dtype), state, x)
 
-    weights = {str(k): matrix for k, matrix in enumerate(loop.recurrent)}
-    xs = (pieces(loop.projected, loop.initial[0].shape[-1]), every_step(loop.controls, len(loop.projected)))
-    operations = dict.fromkeys(weights, product)
     state, outputs = deferred_scan(
-        step, operations, weights, loop.vectors, loop.initial, xs, reverse=reverse, remat=remat
+        body, *deferrable(loop.wiring), loop.initial, loop.inputs(), reverse=reverse, remat=remat
     )
     return Unrolled(outputs, state)

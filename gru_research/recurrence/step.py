@@ -1,7 +1,7 @@
 """One time step of any cell, with masks, resets and dropout. Every backend, and search, runs this."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array, default_backend, lax, tree
@@ -15,6 +15,7 @@ from gru_research.cells.parameters import CellParams, join
 from gru_research.core.noise import Dropout, is_off
 from gru_research.core.numerics import matmul
 from gru_research.recurrence.deferred import kept
+from gru_research.recurrence.links import Attended, Links, Memory, Wiring
 
 Observer = Callable[[str, Array, bool], Array]
 
@@ -38,31 +39,63 @@ class Controls(NamedTuple):
 
 
 # What a scan hands each step: the `pieces` of its input projections, and its controls.
-Inputs = tuple[list[Array], Controls]
+Inputs = tuple[list[Array], Any]
+
+
+class Composite(Protocol):
+    """A step made of cells, products and attention, such as a decoder's."""
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+
+    def __call__(self, links: Links, state: Any, projected: list[Array], controls: Any, /) -> tuple[Any, Any]:
+        """The new state and the outputs."""
+
+
+Step = Cell | Composite
 
 
 class Loop(NamedTuple):
-    """One direction of one layer, ready for a backend.
+    """One direction of one layer, ready for a backend. A `Composite` has its own trees in place of a cell's.
 
     Attributes:
         projected: The input projections, joined in the order of `cell.layout.inputs`, in the compute type.
-        recurrent: One joined matrix for each of `cell.layout.products`, in the compute type.
+        recurrent: One joined matrix for each index of `cell.layout.products`, in the compute type.
         vectors: The learned vectors, each `[1, H]`.
         initial: The states before the first step.
         controls: Masks, resets and dropout.
+        memory: What the step attends to. The outputs are then `Attended`.
     """
 
     projected: Float[Array, "T B P"]
-    recurrent: tuple[Float[Array, "H _"], ...]
-    vectors: dict[str, Float[Array, "1 H"]]
-    initial: State
-    controls: Controls
+    recurrent: Mapping[Any, Float[Array, "H _"]]
+    vectors: dict[str, Any]
+    initial: Any
+    controls: Any
+    memory: Memory | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The rows and units of the first state."""
+        return tree.leaves(self.initial)[0].shape
+
+    @property
+    def wiring(self) -> Wiring:
+        """What is the same at every step."""
+        return Wiring(self.recurrent, self.vectors, self.memory)
+
+    def inputs(self) -> Inputs:
+        """What a scan runs over."""
+        return pieces(self.projected, self.shape[1]), every_step(self.controls, len(self.projected))
 
 
 class Unrolled(NamedTuple):
     """The output of every step, and the states after the last."""
 
-    outputs: Array
+    outputs: Any
     state: Any
 
 
@@ -146,6 +179,20 @@ def advance_joined(
     return advance(cell, state, gates(tree.leaves(projected)), multiply, vectors, controls, observe)
 
 
+def take_step(step: Step, links: Links, state: Any, projected: list[Array], controls: Any) -> tuple[Any, Any]:
+    """The new state and the outputs."""
+    if isinstance(step, Cell):
+        return advance_joined(step, state, projected, links.multiply, links.vectors, controls)
+    return step(links, state, projected, controls)
+
+
+def scanned_step(step: Step, links: Links, attention: list[Array], state: Any, x: Inputs) -> tuple[Any, Any]:
+    """The body of a scan. Its outputs are in the compute type."""
+    state, outputs = take_step(step, links, state, *x)
+    outputs = tree.map(lambda y: y.astype(x[0][0].dtype), outputs)
+    return state, Attended(outputs, *attention) if attention else outputs
+
+
 def project(cell: Cell, params: CellParams, inputs: Array, dtype: DTypeLike) -> Array:
     """All input projections of all steps. They are made in `pieces`, so that a scan takes them without a copy."""
     names = cell.layout.inputs
@@ -157,9 +204,9 @@ def project(cell: Cell, params: CellParams, inputs: Array, dtype: DTypeLike) -> 
     return jnp.concatenate(parts, axis=-1)
 
 
-def loop_weights(cell: Cell, params: CellParams, dtype: DTypeLike) -> tuple[tuple[Array, ...], dict[str, Array]]:
+def loop_weights(cell: Cell, params: CellParams, dtype: DTypeLike) -> tuple[dict[int, Array], dict[str, Array]]:
     """The `recurrent` and `vectors` of a `Loop`."""
-    recurrent = tuple(join(params["recurrent"], names).astype(dtype) for names in cell.layout.products)
+    recurrent = {k: join(params["recurrent"], names).astype(dtype) for k, names in enumerate(cell.layout.products)}
     return recurrent, {name: params["vector"][name][None] for name in cell.layout.vectors}
 
 

@@ -44,7 +44,7 @@ def halfway(toy, tmp_path):
 def test_the_toy_task_is_learnt_and_recorded(toy_run):
     results = json.loads((toy_run / "results.json").read_text())
     assert results["test_bleu"] > 90 and results["target_tokens_per_second"] > 0
-    assert results["backend"] == "scan" and "decoder" in results["backend_reason"]
+    assert results["backend"] == "scan" and "not fused, because" in results["backend_reason"]
     assert results["valid_bleu"] == max(row.get("valid_bleu", 0) for row in rows(toy_run))
     assert rows(toy_run)[0]["gradient_norm/encoder/layer0_backward"] > 0
 

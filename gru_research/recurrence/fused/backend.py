@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.backend import get_default_device
 
-from gru_research.cells.definition import Cell
 from gru_research.recurrence.fused import layer, table
+from gru_research.recurrence.fused.passes import derive
 from gru_research.recurrence.fused.plan import Limits, plans
-from gru_research.recurrence.fused.program import Unsupported
-from gru_research.recurrence.step import Loop, Unrolled
+from gru_research.recurrence.fused.tracing import Unsupported
+from gru_research.recurrence.step import Loop, Step, Unrolled
 
 WIDEST = 1024
 # Two kernels that each held a part of the device would spin for ever. XLA runs one at a time unless told otherwise.
@@ -23,10 +23,10 @@ _CONCURRENCY_FLAG = re.compile(
 )
 
 
-def obstacle(cell: Cell, loops: Sequence[Loop]) -> str | None:
+def obstacle(step: Step, loops: Sequence[Loop]) -> str | None:
     """Why the kernel cannot run these loops here, or None."""
     device = get_default_device()
-    return device_obstacle(device) or loop_obstacle(cell, loops, limits_of(device))
+    return device_obstacle(device) or loop_obstacle(step, loops, limits_of(device))
 
 
 def device_obstacle(device: Any) -> str | None:
@@ -49,10 +49,10 @@ def limits_of(device: Any) -> Limits:
     return Limits(device.core_count, device.shared_memory_per_block_optin)
 
 
-def loop_obstacle(cell: Cell, loops: Sequence[Loop], limits: Limits) -> str | None:
+def loop_obstacle(step: Step, loops: Sequence[Loop], limits: Limits) -> str | None:
     """Why the kernel cannot run these loops on a device with these limits, or None."""
     loop = loops[0]
-    rows, width = loop.initial[0].shape
+    rows, width = loop.shape
     if loop.projected.dtype != jnp.bfloat16:
         return f"the kernel multiplies in bfloat16, not {loop.projected.dtype}"
     if jax.config.read("jax_enable_x64"):
@@ -65,35 +65,35 @@ def loop_obstacle(cell: Cell, loops: Sequence[Loop], limits: Limits) -> str | No
     if partitioned or any(kind.manual_axis_type.varying for kind in kinds):
         return "on a mesh the kernel runs only inside `shard_map(..., check_vma=False)`"
     try:
-        passes = layer.passes_for(cell, loop)
+        passes = derive(step, loop)
     except Unsupported as error:
-        return f"{cell.name} uses {error}, and the kernel does only elementwise float32 arithmetic between products"
-    if not all(plans(step, layer.padded_size(loops), limits) for step in (passes.forward, passes.backward)):
+        return f"{step.name} uses {error}, and the kernel does only elementwise float32 arithmetic between products"
+    if not all(plans(each, layer.padded_size(loops), limits) for each in (passes.forward, passes.backward)):
         return (
-            f"the weights of {cell.name} at width {width} do not fit in {limits.multiprocessors} multiprocessors "
+            f"the weights of {step.name} at width {width} do not fit in {limits.multiprocessors} multiprocessors "
             f"with {limits.shared_bytes // 1024} KiB of shared memory each"
         )
     return None
 
 
-def unproven(cell: Cell, loops: Sequence[Loop]) -> str | None:
+def unproven(step: Step, loops: Sequence[Loop]) -> str | None:
     """Why `auto` should not pick a kernel that could run, or None."""
     kind = get_default_device().device_kind
-    if table.find(kind, cell, loops):
+    if table.find(kind, step, loops):
         return None
-    steps, (rows, width) = loops[0].projected.shape[0], loops[0].initial[0].shape
-    return f"the tuning table has no entry for {cell.name} on {kind} at {steps} steps, {rows} rows and width {width}"
+    steps, (rows, width) = loops[0].projected.shape[0], loops[0].shape
+    return f"the tuning table has no entry for {step.name} on {kind} at {steps} steps, {rows} rows and width {width}"
 
 
-def target(cell: Cell, loops: Sequence[Loop]) -> layer.Target:
+def target(step: Step, loops: Sequence[Loop]) -> layer.Target:
     """This machine's GPU, with the tuned tilings if there are any."""
     from gru_research.recurrence.fused import mosaic  # Imports Pallas, which is slow and differs between versions.
 
     device = get_default_device()
-    entry = table.find(device.device_kind, cell, loops)
+    entry = table.find(device.device_kind, step, loops)
     return layer.Target(mosaic.launch, limits_of(device), *((entry.forward, entry.backward) if entry else ()))
 
 
-def run(cell: Cell, loops: Sequence[Loop], reverse: Sequence[bool], remat: bool) -> list[Unrolled]:
+def run(step: Step, loops: Sequence[Loop], reverse: Sequence[bool], remat: bool) -> list[Unrolled]:
     """Unrolls one or two directions, for which there is no `obstacle`."""
-    return layer.run(cell, loops, tuple(map(bool, reverse)), remat, target(cell, loops))
+    return layer.run(step, loops, tuple(map(bool, reverse)), remat, target(step, loops))

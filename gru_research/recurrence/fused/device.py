@@ -7,8 +7,9 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 ROWS = 64  # Batch rows in a tile: the height of one tensor core product.
+POSITIONS = 8  # Source positions in a tile of keys or values.
 
-Tile = Any  # `[ROWS, units]` values in registers.
+Tile = Any  # Values in registers: `[ROWS, units]`, or `[width, POSITIONS]` or one of its two sides.
 Ref = Any  # Global or shared memory, or barriers; `ref.at[...]` is a part of it.
 Index = Any  # An integer that is known only while the kernel runs.
 
@@ -62,8 +63,11 @@ class Device(Protocol):
     def when(self, condition: Any, body: Callable[[], None]) -> None:
         """Runs `body` if `condition` holds."""
 
-    def full(self, value: float, dtype: DTypeLike) -> Tile:
+    def full(self, shape: tuple[int, ...], value: float, dtype: DTypeLike) -> Tile:
         """A constant tile."""
+
+    def spread(self, side: Tile, shape: tuple[int, int]) -> Tile:
+        """One side of a `[width, POSITIONS]` tile, repeated along the other."""
 
     def read(self, ref: Ref) -> Tile:
         """A plain read."""

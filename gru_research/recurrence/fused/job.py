@@ -15,7 +15,8 @@ class Job:
         self.device, self.plan, self.number, self.scratch = device, plan, number, scratch
         tiles = plan.size.rows // ROWS
         self.copy = device.lax.div(number, tiles)
-        self.rows = device.span(device.lax.rem(number, tiles) * ROWS, ROWS)
+        self.first_row = device.lax.rem(number, tiles) * ROWS
+        self.rows = device.span(self.first_row, ROWS)
         self._reversed = int(reverse[0]) + (reverse[-1] - reverse[0]) * device.lax.rem(self.copy, len(reverse))
 
     def time(self, i: Index) -> Index:

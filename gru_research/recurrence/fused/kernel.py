@@ -7,38 +7,44 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gru_research.recurrence.fused.device import Device, Index, Launcher, Ref, Tile
+from gru_research.recurrence.fused import attention
+from gru_research.recurrence.fused.device import ROWS, Device, Index, Launcher, Ref, Tile
 from gru_research.recurrence.fused.job import Job
+from gru_research.recurrence.fused.meetings import Meetings
 from gru_research.recurrence.fused.plan import Plan
-from gru_research.recurrence.fused.products import Products
 from gru_research.recurrence.fused.streams import Streams, Tiles
 
 
-def launch(
-    launcher: Launcher, plan: Plan, reverse: Sequence[bool], arrays: Mapping[str, Array], matrices: Sequence[Array]
-) -> dict[str, Array]:
+def launch(launcher: Launcher, plan: Plan, reverse: Sequence[bool], arrays: Mapping[str, Array]) -> dict[str, Array]:
     """Runs a pass.
 
     Args:
         launcher: The device.
         plan: The pass and its tiling.
         reverse: The direction of the copies, in turn.
-        arrays: `[copies, steps or 1, rows, gates * width or 1]` for each slot that the pass reads.
-        matrices: `[copies, inner, gates * width]` for each exchange.
+        arrays: `[copies, steps or 1, rows, gates * width or 1]` for each slot that the pass reads, and if there is
+            padding for `valid`; `[copies, inner, gates * width]` for each `matrix_{operand}`; and any memory.
 
     Returns:
-        The written slots, the last value of the carried ones, and `operand{k}` for each exchange.
+        The written slots, the last value of the carried ones, and the operands of each exchange.
     """
     step, (copies, steps, rows, width), units = plan.step, plan.size, plan.tiling.units
-    inputs = {slot.array: arrays[slot.array] for slot in (*step.carried, *step.fixed, *step.streamed)}
+    names = [slot.array for slot in (*step.carried, *step.fixed, *step.streamed)]
+    inputs = {name: arrays[name] for name in (*names, "valid") if name in arrays}
     inputs = {name: jnp.repeat(x, units, axis=-1) if x.shape[-1] == 1 else x for name, x in inputs.items()}
-    outputs = {slot.array: jax.ShapeDtypeStruct((copies, 1, rows, width), jnp.float32) for slot in step.carried}
-    outputs |= {slot.array: jax.ShapeDtypeStruct(plan.size, dtype) for slot, dtype in step.written.items()}
-    for _, operands, results, k in step.program.exchanges:
-        inner = len(operands) * width
-        by_block = matrices[k].reshape(copies, inner, len(results), width // units, units).transpose(0, 3, 2, 4, 1)
-        inputs[f"matrix{k}"] = by_block.reshape(copies, -1, inner)
-        outputs[f"operand{k}"] = jax.ShapeDtypeStruct((copies, steps, rows, inner), jnp.bfloat16)
+    outputs = {}
+    # An array's last gate comes last, and sets its width.
+    for slots, length in ((dict.fromkeys(step.carried, jnp.float32), 1), (step.written, steps)):
+        for (name, gate), dtype in slots.items():
+            outputs[name] = jax.ShapeDtypeStruct((copies, length, rows, (gate + 1) * width), dtype)
+    for _, operands, results, name in step.program.products:
+        inner, matrix = len(operands) * width, arrays[f"matrix_{name}"]
+        by_block = matrix.reshape(copies, inner, len(results), width // units, units).transpose(0, 3, 2, 4, 1)
+        inputs[f"matrix_{name}"] = by_block.reshape(copies, -1, inner)
+        outputs[name] = jax.ShapeDtypeStruct((copies, steps, rows, inner), jnp.bfloat16)
+    if step.attends:
+        read, written = attention.arguments(plan, arrays)
+        inputs, outputs = inputs | read, outputs | written
     return launcher(functools.partial(_block, plan, reverse), plan.grid, inputs, outputs, plan.scratch)
 
 
@@ -60,13 +66,14 @@ def _block(
 
 
 def _run(job: Job, inputs: Mapping[str, Ref], outputs: Mapping[str, Ref]) -> None:
-    device, step, steps = job.device, job.plan.step, job.plan.size.steps
+    device, step, steps, shape = job.device, job.plan.step, job.plan.size.steps, (ROWS, job.plan.tiling.units)
     streams = Streams(job, inputs, outputs)
     streams.request(0)
-    products = Products(job, inputs, outputs)
     fixed, initial = (
-        {slot: device.read(job.tile(inputs[slot.array], 0)) for slot in slots} for slots in (step.fixed, step.carried)
+        {slot: device.read(job.tile(inputs[slot.array], 0, slot.gate)) for slot in slots}
+        for slots in (step.fixed, step.carried)
     )
+    meetings = Meetings(job, inputs, outputs)
     first = streams.swap({})
     streams.request(1)
 
@@ -78,28 +85,26 @@ def _run(job: Job, inputs: Mapping[str, Ref], outputs: Mapping[str, Ref]) -> Non
             streams.request(i + 2)
             device.when(i > 0, lambda: streams.send(i - 1))
 
-        def multiply(matrix: int, operands: list[Tile]) -> list[Tile]:
-            # The streams use the two waits of the first exchange: for the other blocks, and for the operand,
+        def meet(index: int, operands: dict[str, list[Tile]]) -> dict[str, list[Tile]]:
+            # The streams use the two waits of the first meeting: for the other blocks, and for the operand,
             # whose copies must not queue behind theirs.
-            products.publish(matrix, i, operands)
-            if matrix == products.order[0]:
-                following.update(streams.swap(unsent))
-            products.gather(matrix, i)
-            if matrix == products.order[0]:
-                start_copies()
-            return products.multiply(matrix, i)
+            meetings.publish(i, operands)
+            if index:
+                return meetings.collect(i, index, lambda: None)
+            following.update(streams.swap(unsent))
+            return meetings.collect(i, index, start_copies)
 
-        if not products.order:
+        if not step.program.meetings:
             following.update(streams.swap(unsent))
             start_copies()
-        results = step.program.run(device, fixed | carried | current, multiply)
+        results = step.program.run(device, shape, fixed | carried | current, meet)
         written = {slot: results[slot].astype(dtype) for slot, dtype in step.written.items()}
         return {slot: results[slot] for slot in step.carried}, following, written
 
-    nothing = {slot: device.full(0.0, dtype) for slot, dtype in step.written.items()}
+    nothing = {slot: device.full(shape, 0.0, dtype) for slot, dtype in step.written.items()}
     final, _, unsent = device.loop(steps, one_step, (initial, first, nothing))
     streams.swap(unsent)
     streams.send(steps - 1)
     for slot, tile in final.items():
-        device.write(job.tile(outputs[slot.array], 0), tile)
+        device.write(job.tile(outputs[slot.array], 0, slot.gate), tile)
     device.await_sends(read_only=False)

@@ -8,14 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gru_research.cells.definition import Cell
-from gru_research.recurrence.fused import kernel
+from gru_research.recurrence.fused import attention, kernel
 from gru_research.recurrence.fused.device import ROWS, Launcher
-from gru_research.recurrence.fused.passes import D_OUTPUT, OUTPUT, VALID, Pass, Passes, derive, name_controls, storage
+from gru_research.recurrence.fused.passes import Arrays, Pass, Passes, control_type, derive, named, unnamed
 from gru_research.recurrence.fused.plan import LANE, Limits, Size, Tiling, choose, round_up
-from gru_research.recurrence.step import Loop, Unrolled
-
-Arrays = dict[str, Array]
+from gru_research.recurrence.links import Attended
+from gru_research.recurrence.step import Loop, Step, Unrolled
 
 
 class Target(NamedTuple):
@@ -27,57 +25,71 @@ class Target(NamedTuple):
     backward: Tiling | None = None
 
 
+class Padded(NamedTuple):
+    """Loops at the kernel's size, stacked. The controls get no gradient."""
+
+    arrays: Arrays
+    matrices: list[Array]
+    memory: Arrays
+    controls: Arrays
+
+
 def padded_size(loops: Sequence[Loop]) -> Size:
     """The size at which the kernel runs these loops."""
-    rows, width = loops[0].initial[0].shape
+    rows, width = loops[0].shape
     return Size(len(loops), loops[0].projected.shape[0], round_up(rows, ROWS), round_up(width, LANE))
 
 
-def passes_for(cell: Cell, loop: Loop) -> Passes:
-    """The programs for this cell with this loop's controls. Raises `Unsupported`."""
-    rows, width = loop.initial[0].shape
-    controls = {name: array.shape[0] > 1 for name, array in name_controls(loop.controls).items()}
-    if rows % ROWS or width % LANE:
-        controls[VALID.array] = False
-    return derive(cell, (rows, width), controls)
-
-
-@functools.partial(jax.jit, static_argnames=("cell", "reverse", "remat", "target"))
-def run(cell: Cell, loops: Sequence[Loop], reverse: tuple[bool, ...], remat: bool, target: Target) -> list[Unrolled]:
+@functools.partial(jax.jit, static_argnames=("step", "reverse", "remat", "target"))
+def run(step: Step, loops: Sequence[Loop], reverse: tuple[bool, ...], remat: bool, target: Target) -> list[Unrolled]:
     """Unrolls one or two directions, in one launch going forward and one going back."""
-    passes, size, (rows, width) = passes_for(cell, loops[0]), padded_size(loops), loops[0].initial[0].shape
+    passes, size, (rows, width) = derive(step, loops[0]), padded_size(loops), loops[0].shape
     layer = functools.partial(_recur, _Layer(passes, size, reverse, target))
-    padded = jax.tree.map(lambda *x: jnp.stack(x), *(_pad(cell, loop, size) for loop in loops))
-    results = (jax.checkpoint(layer) if remat else layer)(*padded)
-    states = [results[slot.array][:, 0, :rows, :width] for slot in passes.forward.carried]
-    outputs = results[OUTPUT.array][:, :, :rows, :width]
-    return [Unrolled(outputs[k], tuple(state[k] for state in states)) for k in range(len(loops))]
+    results = (jax.checkpoint(layer) if remat else layer)(
+        jax.tree.map(lambda *x: jnp.stack(x), *(_pad(loop, size) for loop in loops))
+    )
+
+    def shrink(x: Array) -> Array:
+        return x.reshape(*x.shape[:2], -1, size.width)[:, :rows, :, :width].reshape(len(x), rows, -1)
+
+    def unrolled(k: int, loop: Loop) -> Unrolled:
+        arrays = {name: shrink(x[k]) for name, x in results.items() if name != "scores"}
+        outputs = unnamed("output", passes.outputs, arrays)
+        if loop.memory:
+            outputs = Attended(
+                outputs, jax.nn.softmax(results["scores"][k, :, :rows, None, : loop.memory.mask.shape[1]])
+            )
+        return Unrolled(
+            outputs, jax.tree.map(lambda x: x[0], unnamed("state", jax.tree.structure(loop.initial), arrays))
+        )
+
+    return [unrolled(k, loop) for k, loop in enumerate(loops)]
 
 
-def _pad(cell: Cell, loop: Loop, size: Size) -> tuple[Arrays, list[Array], Arrays]:
-    """The arrays, the matrices and the controls. Autodiff undoes this, which drops the padding's gradients."""
-    rows, width = loop.initial[0].shape
+def _pad(loop: Loop, size: Size) -> Padded:
+    """Autodiff undoes this, which drops the padding's gradients."""
+    rows, width = loop.shape
 
-    def grow(x: Array, height: int) -> Array:
-        """Pads the next to last axis, and each gate along the last."""
-        gates = x.reshape(*x.shape[:-1], -1, width)
-        extra = [(0, 0)] * (x.ndim - 2) + [(0, height - x.shape[-2]), (0, 0), (0, size.width - width)]
-        return jnp.pad(gates, extra).reshape(*x.shape[:-2], height, -1)
+    def gates(x: Array, axis: int) -> Array:
+        apart = x.reshape(*x.shape[:axis], -1, width, *x.shape[axis + 1 :])
+        extra = [(0, size.width - width if k == axis + 1 else 0) for k in range(apart.ndim)]
+        return jnp.pad(apart, extra).reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
 
-    def control(name: str, x: Array) -> Array:
-        x = jnp.broadcast_to(x.astype(storage(name)), (len(x), rows, x.shape[-1]))
-        narrow = x.shape[-1] == 1 and name != VALID.array
-        return jnp.pad(x, [(0, 0), (0, size.rows - rows), (0, 0)]) if narrow else grow(x, size.rows)
+    def grow(x: Array, dtype: Any, narrow: bool = False) -> Array:
+        # Each row gets its own copy of a vector, so that the kernel sums a vector's gradient only over time.
+        x = jnp.broadcast_to(x.astype(dtype), (len(x), rows, x.shape[-1]))
+        return jnp.pad(x if narrow else gates(x, 2), [(0, 0), (0, size.rows - rows), (0, 0)])
 
-    # Each row gets its own copy of a vector, so that the kernel sums a vector's gradient only over time.
-    tiles = {f"vector{k}": loop.vectors[name] for k, name in enumerate(cell.layout.vectors)}
-    tiles |= {f"state{k}": state for k, state in enumerate(loop.initial)}
-    arrays = {name: jnp.broadcast_to(x.astype(jnp.float32), (1, rows, width)) for name, x in tiles.items()}
-    controls = name_controls(loop.controls) | {VALID.array: jnp.ones((1, rows, width))}
-    return (
-        {name: grow(x, size.rows) for name, x in (arrays | {"projected": loop.projected}).items()},
-        [grow(matrix, size.width) for matrix in loop.recurrent],
-        {name: control(name, x) for name, x in controls.items()},
+    tiles = named("vector", loop.vectors) | named("state", loop.initial)
+    controls = {name: grow(x, control_type(x), x.shape[-1] == 1) for name, x in named("control", loop.controls).items()}
+    if (rows, width) != size[2:]:
+        controls["valid"] = grow(jnp.ones((1, 1, width)), jnp.bfloat16)
+    return Padded(
+        {name: grow(x[None], jnp.float32) for name, x in tiles.items()}
+        | {"projected": grow(loop.projected, jnp.bfloat16)},
+        [gates(gates(matrix, 0), 1) for matrix in jax.tree.leaves(loop.recurrent)],
+        attention.padded(loop.memory, size) if loop.memory else {},
+        controls,
     )
 
 
@@ -87,68 +99,68 @@ class _Layer:
     def __init__(self, passes: Passes, size: Size, reverse: tuple[bool, ...], target: Target) -> None:
         self.passes, self.size, self.reverse, self.target = passes, size, reverse, target
 
-    def launch(self, step: Pass, arrays: Arrays, matrices: list[Array]) -> Arrays:
-        is_backward = step is self.passes.backward
-        tiling = self.target.backward if is_backward else self.target.forward
-        reverse = [flag != is_backward for flag in self.reverse]
+    def launch(self, step: Pass, padded: Padded, more: Arrays) -> Arrays:
+        tiling = self.target.backward if step.backward else self.target.forward
+        reverse = [flag != step.backward for flag in self.reverse]
 
         @jax.custom_batching.custom_vmap
-        def call(arrays: Arrays, matrices: list[Array]) -> Arrays:
+        def call(arrays: Arrays) -> Arrays:
             size = self.size._replace(copies=len(arrays["projected"]))
-            plan = choose(step, size, self.target.limits, tiling)
-            return kernel.launch(self.target.launcher, plan, reverse, arrays, matrices)
+            return kernel.launch(self.target.launcher, choose(step, size, self.target.limits, tiling), reverse, arrays)
 
         # Pallas's own rule would multiply the grid, past what is resident. More copies are only more jobs.
         @call.def_vmap
-        def as_more_copies(count: int, batched: Any, *arguments: Any) -> tuple[Arrays, Any]:
+        def as_more_copies(count: int, batched: Any, arrays: Arrays) -> tuple[Arrays, Any]:
             def fold(x: Array, is_batched: bool) -> Array:
                 x = x if is_batched else jnp.broadcast_to(x, (count, *x.shape))
                 return x.reshape(-1, *x.shape[2:])
 
-            results = call(*jax.tree.map(fold, list(arguments), list(batched)))
-            return {name: x.reshape(count, -1, *x.shape[1:]) for name, x in results.items()}, dict.fromkeys(
-                results, True
-            )
+            results = call(jax.tree.map(fold, arrays, batched[0]))
+            apart = {name: x.reshape(count, -1, *x.shape[1:]) for name, x in results.items()}
+            return apart, dict.fromkeys(results, True)
 
-        return call(arrays, matrices)
+        if step.backward:
+            matrices = named("matrix_d_product", [matrix.swapaxes(1, 2) for matrix in padded.matrices])
+        else:
+            matrices = named("matrix_operand", padded.matrices)
+        return call(padded.arrays | padded.controls | attention.in_chunks(padded.memory) | matrices | more)
 
-    def public(self, results: Arrays) -> Arrays:
-        return {slot.array: results[slot.array] for slot in (OUTPUT, *self.passes.forward.carried)}
+
+def _public(results: Arrays) -> Arrays:
+    return {name: x for name, x in results.items() if name.startswith(("output", "state", "scores"))}
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _recur(layer: _Layer, arrays: Arrays, matrices: list[Array], controls: Arrays) -> Arrays:
-    return layer.public(layer.launch(layer.passes.inference, arrays | controls, matrices))
+def _recur(layer: _Layer, padded: Padded) -> Arrays:
+    return _public(layer.launch(layer.passes.inference, padded, {}))
 
 
-def _forward(layer: _Layer, arrays: Arrays, matrices: list[Array], controls: Arrays) -> tuple[Arrays, Any]:
-    results = layer.launch(layer.passes.forward, arrays | controls, matrices)
-    public = layer.public(results)
-    return public, (arrays, matrices, controls, {name: x for name, x in results.items() if name not in public})
+def _forward(layer: _Layer, padded: Padded) -> tuple[Arrays, Any]:
+    results = layer.launch(layer.passes.forward, padded, {})
+    return _public(results), (padded, {k: x for k, x in results.items() if not k.startswith(("output", "state"))})
 
 
-def _backward(layer: _Layer, residuals: Any, cotangents: Arrays) -> tuple[Arrays, list[Array], None]:
-    arrays, matrices, controls, saved = residuals
-    width, carried = layer.size.width, [name for name in arrays if name != "projected"]
-    starts = {f"d_{name}": cotangents.get(name, jnp.zeros_like(arrays[name])) for name in carried}
-    given = arrays | controls | saved | starts | {D_OUTPUT.array: cotangents[OUTPUT.array]}
-    results = layer.launch(layer.passes.backward, given, [matrix.swapaxes(1, 2) for matrix in matrices])
+def _backward(layer: _Layer, residuals: tuple[Padded, Arrays], cotangents: Arrays) -> tuple[Padded]:
+    padded, saved = residuals
+    given = {f"d_{name}": x for name, x in (jax.tree.map(jnp.zeros_like, padded.arrays) | cotangents).items()}
+    if padded.memory:
+        given |= {"weights": jax.nn.softmax(saved["scores"]), "d_scores_outside": cotangents["scores"]}
+    results = layer.launch(layer.passes.backward, padded, saved | given)
+    results["d_projected"] = results[layer.passes.d_projected]
 
-    # The backward pass publishes the gradient of each product, unless a cut keeps all gradient from it.
-    d_products = [
-        results.get(f"operand{k}", jnp.zeros((*arrays["projected"].shape[:3], matrix.shape[2]), matrix.dtype))
-        for k, matrix in enumerate(matrices)
+    # The backward pass publishes the gradient of each exchange, unless a cut keeps all gradient from it.
+    d_matrices = [
+        jnp.einsum("ctbh,ctbg->chg", saved[f"operand{k}"], results[f"d_product{k}"])
+        if f"d_product{k}" in results
+        else jnp.zeros_like(matrix)
+        for k, matrix in enumerate(padded.matrices)
     ]
-
-    def d_projection(k: int) -> Array:
-        if k not in layer.passes.merged:
-            return results[f"d_projected{k}"]
-        matrix, gate = layer.passes.merged[k]
-        return d_products[matrix][..., gate * width : (gate + 1) * width]
-
-    d_projected = jnp.concatenate([d_projection(k) for k in range(arrays["projected"].shape[-1] // width)], axis=-1)
-    d_matrices = [jnp.einsum("ctbh,ctbg->chg", saved[f"operand{k}"], d) for k, d in enumerate(d_products)]
-    return {name: results[f"d_{name}"] for name in carried} | {"projected": d_projected}, d_matrices, None
+    if "d_context" in results:
+        d_memory = jax.vmap(attention.gradients)(padded.memory, saved | given | results)
+    else:
+        d_memory = jax.tree.map(jnp.zeros_like, padded.memory)
+    d_arrays = {name: results[f"d_{name}"] for name in padded.arrays}
+    return (Padded(d_arrays, d_matrices, d_memory, jax.tree.map(jnp.zeros_like, padded.controls)),)
 
 
 _recur.defvjp(_forward, _backward)

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from gru_research.recurrence.fused.device import ROWS, Barriers, Body, Buffer, Grid, Index, Ref, Tile
+from gru_research.recurrence.fused.device import POSITIONS, ROWS, Barriers, Body, Buffer, Grid, Index, Ref, Tile
 
 # Untyped, because type checks also run against JAX 0.10, where some of these functions differ.
 plgpu: Any = mosaic_gpu
@@ -47,6 +47,11 @@ def _assembly(text: str, constraints: str = "", *operands: Any) -> None:
 
 def _instruction(text: str) -> None:
     plgpu.inline_mgpu()(lambda _: _assembly(text))()
+
+
+def _layout(shape: tuple[int, ...]) -> Any:
+    """Every tile lies in registers as a product's result does, and its sides as the sums of one do."""
+    return plgpu.Layout.WGMMA if len(shape) == 2 else plgpu.Layout.WGMMA.reduce(int(shape != (POSITIONS,)))
 
 
 class Hopper:
@@ -82,11 +87,14 @@ class Hopper:
     def when(self, condition: Any, body: Callable[[], None]) -> None:
         pl.when(condition)(body)
 
-    def full(self, value: float, dtype: DTypeLike) -> Tile:
-        return plgpu.layout_cast(jnp.full((ROWS, self.grid.units), value, dtype), plgpu.Layout.WGMMA)
+    def full(self, shape: tuple[int, ...], value: float, dtype: DTypeLike) -> Tile:
+        return plgpu.layout_cast(jnp.full(shape, value, dtype), _layout(shape))
+
+    def spread(self, side: Tile, shape: tuple[int, int]) -> Tile:
+        return plgpu.layout_cast(lax.broadcast_in_dim(side, shape, [shape.index(len(side))]), _layout(shape))
 
     def read(self, ref: Ref) -> Tile:
-        return plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
+        return plgpu.load(ref, layout=_layout(ref.shape), optimized=False)
 
     def write(self, ref: Ref, tile: Tile) -> None:
         ref[...] = tile

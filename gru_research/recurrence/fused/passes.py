@@ -1,27 +1,25 @@
-"""One forward and one backward step as programs: `step.advance` traced, and its `jax.vjp` traced."""
+"""One forward and one backward step as programs: the step and its `jax.vjp`, traced together and then cut apart.
+
+Arrays go by name: `projected`, and `state{k}`, `vector{k}`, `control{k}` and `output{k}` for the leaves of a loop's
+trees. Matrix k multiplies `operand{k}`, attention takes a `query`, and a gradient's name starts with `d_`.
+"""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Literal
 
-from gru_research.cells.definition import Cell
-from gru_research.cells.layout import State
-from gru_research.recurrence.fused.program import Program, Slot, exchange, trace
-from gru_research.recurrence.step import Controls, advance
+from gru_research.recurrence.fused.program import ATTEND, PRODUCT, Operation, Program, Slot, ancestors, schedule
+from gru_research.recurrence.fused.tracing import Trace, Unsupported, exchange, trace
+from gru_research.recurrence.links import Links, score_terms
+from gru_research.recurrence.step import Loop, Step, pieces, take_step
 
-Values = dict[Slot, Array]
-Product = Callable[[int, Array], Sequence[Array]]
-
-OUTPUT, D_OUTPUT = Slot("output"), Slot("d_output")
-# 1 for real rows and units, and 0 for padding.
-VALID = Slot("valid")
+Arrays = dict[str, Array]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +32,8 @@ class Pass:
         fixed: Read once, before the first step.
         streamed: Read at every step, with the type in which each is stored.
         written: Written at every step, likewise.
+        backward: Whether it runs against time.
+        score: With attention, each unit's `term` of a score; going back, its `d_query`.
     """
 
     program: Program
@@ -41,163 +41,206 @@ class Pass:
     fixed: tuple[Slot, ...]
     streamed: dict[Slot, Any]
     written: dict[Slot, Any]
+    backward: bool
+    score: Program | None
+
+    @property
+    def attends(self) -> bool:
+        return any(stage.attends for stage in self.program.stages)
 
 
 class Passes(NamedTuple):
-    """All that the kernel knows of a cell.
+    """All that the kernel knows of a step.
 
     Attributes:
         inference: The forward step.
         forward: The same, but saving what `backward` reads.
         backward: The backward step.
-        merged: For each input projection that is only ever added to one gate of a recurrent product, that product
-            and gate. Only their sum is saved, and the two have one gradient.
+        d_projected: The array that holds this gradient. It can be a product's, which is written in any case.
+        outputs: The structure of the step's outputs.
     """
 
     inference: Pass
     forward: Pass
     backward: Pass
-    merged: dict[int, tuple[int, int]]
+    d_projected: str
+    outputs: Any
+
+    @property
+    def signature(self) -> str:
+        """The meetings of a step, which set its cost: an LSTM's is "1x4", and `gru_2014`'s is "1x2 1x1"."""
+
+        def text(each: Operation) -> str:
+            return f"{len(each.operands)}x{len(each.results)}" if each.name == PRODUCT else "attention"
+
+        return " ".join("+".join(map(text, stage.exchanges)) for stage in self.forward.program.meetings)
 
 
-def name_controls(controls: Controls) -> dict[str, Array]:
-    """The controls that are on, by the names of their slots."""
-    named = {"mask": controls.mask, "resets": controls.resets, "scale": controls.scale}
-    named |= {f"hold{k}": hold for k, hold in enumerate(controls.hold or ())}
-    return {name: array for name, array in named.items() if array is not None}
+def named(prefix: str, tree: Any) -> Arrays:
+    """The leaves of a tree, by name."""
+    return {f"{prefix}{k}": leaf for k, leaf in enumerate(jax.tree.leaves(tree))}
 
 
-def storage(array: str) -> Any:
-    """The type in which an array is kept in global memory."""
-    narrow = array.startswith(("projected", "d_projected", "product", "output", "d_output", "mask", "resets", "valid"))
-    return jnp.bfloat16 if narrow else jnp.float32
+def unnamed(prefix: str, structure: Any, arrays: Mapping[str, Array]) -> Any:
+    """The inverse of `named`."""
+    return structure.unflatten(arrays[f"{prefix}{k}"] for k in range(structure.num_leaves))
 
 
-class _Step:
-    """The functions that are traced. Each takes and returns arrays by slot."""
-
-    def __init__(self, cell: Cell, shape: tuple[int, int], controls: Sequence[str]) -> None:
-        layout = cell.layout
-        self.cell, self.shape = cell, shape
-        self.controls = [Slot(name) for name in controls]
-        self.projected = [Slot("projected", k) for k in range(len(layout.inputs))]
-        self.vectors = [Slot(f"vector{k}") for k in range(len(layout.vectors))]
-        self.d_vectors = [Slot(f"d_vector{k}") for k in range(len(layout.vectors))]
-        self.states, self.d_states, self.before = (
-            [Slot(f"{kind}{k}") for k in range(len(cell.state))] for kind in ("state", "d_state", "before")
-        )
-        self.products = [[Slot(f"product{k}_{name}") for name in names] for k, names in enumerate(layout.products)]
-        self.common = [*self.controls, *self.projected, *self.vectors]
-        self.merged = self._find_merged()
-
-    def _advance(self, values: Values, states: Sequence[Slot], product: Product) -> tuple[State, Array]:
-        mask, resets = (values[slot] != 0 if slot in values else None for slot in (Slot("mask"), Slot("resets")))
-        hold = tuple(values[slot] for slot in self.controls if slot.array.startswith("hold"))
-        return advance(
-            self.cell,
-            tuple(values[slot] for slot in states),
-            [values[slot] for slot in self.projected],
-            product,
-            {name: values[slot] for name, slot in zip(self.cell.layout.vectors, self.vectors, strict=True)},
-            Controls(mask, resets, values.get(Slot("scale")), hold or None),
-        )
-
-    def _exchange(self, values: Values, matrix: int, operands: Sequence[Array], results: int) -> list[Array]:
-        # Padding can compute NaN, as in x / h, and a zero weight would not stop that. Only here could it spread.
-        if VALID in values:
-            operands = [jnp.where(values[VALID] != 0, operand, 0) for operand in operands]
-        return exchange(matrix, [operand.astype(jnp.float32) for operand in operands], results)
-
-    def _find_merged(self) -> dict[int, tuple[int, int]]:
-        def run(projected: list[Array], others: Values) -> Any:
-            values = others | dict(zip(self.projected, projected, strict=True))
-            return self._advance(values, self.states, lambda k, x: exchange(k, [x], len(self.products[k])))
-
-        # Not a `Program`: flattening hides `stop_gradient` and custom derivatives, which set the two gradients apart.
-        like = jax.ShapeDtypeStruct(self.shape, jnp.float32)
-        others = dict.fromkeys([*self.controls, *self.vectors, *self.states], like)
-        jaxpr = jax.make_jaxpr(run)([like] * len(self.projected), others).jaxpr
-        read = [*(x for equation in jaxpr.eqns for x in equation.invars), *jaxpr.outvars]
-        uses = collections.Counter(x for x in read if not isinstance(x, Literal))
-        inputs: dict[Any, int] = {x: k for k, x in enumerate(jaxpr.invars[: len(self.projected)])}
-        gates: dict[Any, tuple[int, int]] = {}
-        merged = {}
-        for equation in jaxpr.eqns:
-            if equation.primitive.name == "exchange":
-                gates |= {x: (equation.params["matrix"], gate) for gate, x in enumerate(equation.outvars)}
-            elif equation.primitive.name == "add" and all(
-                not isinstance(x, Literal) and uses[x] == 1 for x in equation.invars
-            ):
-                for x, u in (equation.invars, equation.invars[::-1]):
-                    if x in inputs and u in gates:
-                        merged[inputs[x]] = gates[u]
-        return merged
-
-    def forward(self, saving: Sequence[Slot], values: Values) -> Values:
-        saved = {before: values[state] for before, state in zip(self.before, self.states, strict=True)}
-
-        def product(k: int, operand: Array) -> list[Array]:
-            gates = self._exchange(values, k, [operand], len(self.products[k]))
-            saved.update(zip(self.products[k], gates, strict=True))
-            return gates
-
-        state, output = self._advance(values, self.states, product)
-        for k, (matrix, gate) in self.merged.items():
-            saved[self.products[matrix][gate]] += values[self.projected[k]]
-        kept = {slot: value for slot, value in saved.items() if slot in saving}
-        return dict(zip(self.states, state, strict=True)) | {OUTPUT: output} | kept
-
-    def backward(self, values: Values) -> Values:
-        values = values | {self.projected[k]: jnp.zeros(self.shape, jnp.float32) for k in self.merged}
-
-        def replay(varied: Values) -> tuple[State, Array]:
-            def product(k: int, operand: Array) -> list[Array]:
-                def transposed(_: None, d_gates: list[Array]) -> tuple[Array, None]:
-                    return self._exchange(values, k, d_gates, 1)[0], None
-
-                # Going forward the product is the saved one. Going back it is an exchange with the same matrix.
-                recall: Any = jax.custom_vjp(lambda operand, gates: gates)
-                recall.defvjp(lambda operand, gates: (gates, None), transposed)
-                return recall(operand.astype(jnp.float32), [varied[slot] for slot in self.products[k]])
-
-            return self._advance(values | varied, self.before, product)
-
-        apart = [slot for slot in self.projected if slot.gate not in self.merged]
-        slots = [*self.before, *self.vectors, *apart, *(slot for gates in self.products for slot in gates)]
-        _, pull_back = jax.vjp(replay, {slot: values[slot] for slot in slots})
-        (d,) = pull_back((tuple(values[slot] for slot in self.d_states), values[D_OUTPUT]))
-        return (
-            {d_state: d[before] for d_state, before in zip(self.d_states, self.before, strict=True)}
-            | {total: values[total] + d[vector] for total, vector in zip(self.d_vectors, self.vectors, strict=True)}
-            | {Slot(f"d_projected{slot.gate}"): d[slot] for slot in apart}
-        )
+def control_type(control: Array) -> Any:
+    """The type in which a control is stored."""
+    return jnp.bfloat16 if control.dtype == jnp.bool_ else jnp.float32
 
 
-def derive(cell: Cell, shape: tuple[int, int], controls: Mapping[str, bool]) -> Passes:
-    """The passes for states of `shape`. `controls` says of each whether it changes with time. Raises `Unsupported`."""
+def derive(step: Step, loop: Loop) -> Passes:
+    """The passes for this step with this loop's shapes. Raises `Unsupported`."""
+
+    def brief(x: Array) -> Any:
+        return jax.ShapeDtypeStruct((min(x.shape[0], 2), *x.shape[1:]), x.dtype)
+
+    # No length changes a program, so all of them share one entry of the cache.
+    memory = loop.memory
+    widths = (memory.keys.shape[-1], memory.values.shape[-1], memory.vector is not None) if memory else None
+    short = loop._replace(projected=brief(loop.projected), controls=jax.tree.map(brief, loop.controls), memory=None)
+    leaves, structure = jax.tree.flatten(short)
     # Under the caller's mesh, as in `shard_map`, the trace would gain operations that only move data.
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return _derive(cell, shape, tuple(controls.items()))
+        return _derive(step, structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves), widths)
 
 
 @functools.lru_cache(maxsize=256)
-def _derive(cell: Cell, shape: tuple[int, int], controls: tuple[tuple[str, bool], ...]) -> Passes:
-    step = _Step(cell, shape, [name for name, _ in controls])
-    constant = {*step.vectors, *(Slot(name) for name, varies in controls if not varies)}
+def _derive(step: Step, structure: Any, leaves: tuple[Any, ...], memory: tuple[int, int, bool] | None) -> Passes:
+    loop = structure.unflatten(leaves)
+    units, controls = loop.shape[1], named("control", loop.controls)
+    varied = {"projected": loop.projected} | named("state", loop.initial) | named("vector", loop.vectors)
+    widths = {name: x.shape[-1] for name, x in varied.items()}
+    widths |= {name: units if x.shape[-1] == 1 else x.shape[-1] for name, x in controls.items()}
+    every = [*widths.values(), *(length for matrix in loop.recurrent.values() for length in matrix.shape)]
+    if any(width % units for width in every) or (memory and set(memory[:2]) != {units}):
+        raise Unsupported("a layer of another width than its state")
 
-    def build(function: Callable[[Values], Values], carried: list[Slot], others: list[Slot]) -> Pass:
-        program = trace(function, [*carried, *others], shape)
-        read = [slot for slot in program.inputs if slot not in carried]
-        return Pass(
-            program,
-            carried=tuple(carried),
-            fixed=tuple(slot for slot in read if slot in constant),
-            streamed={slot: storage(slot.array) for slot in read if slot not in constant},
-            written={slot: storage(slot.array) for slot in program.outputs if slot not in carried},
+    traced, outputs = _trace_both_ways(step, loop, {name: width // units for name, width in widths.items()})
+    types = {name: control_type(x) for name, x in controls.items() if x.shape[0] > 1} | {"projected": jnp.bfloat16}
+    types |= {f"{d}output{k}": jnp.bfloat16 for d in ("", "d_") for k in range(outputs.num_leaves)}
+    scores = _score_programs(memory[2]) if memory else (None, None)
+    return Passes(*_cut(traced, types | {"d_projected": jnp.bfloat16}, scores), outputs)
+
+
+def _trace_both_ways(step: Step, loop: Loop, gates: dict[str, int]) -> tuple[Trace, Any]:
+    """The step with its gradient, and the structure of its outputs."""
+    (rows, units), keys, structures = loop.shape, sorted(loop.recurrent), []
+
+    def forward(controls: Arrays, varied: Arrays) -> Arrays:
+        def exchanged(kind: str, array: str, d_array: str, operand: Array, width: int) -> Array:
+            # The marker makes JAX ask for this gradient even where a cut keeps it from the operand.
+            there: Any = jax.custom_vjp(lambda x, marker: exchange(kind, array, x, width))
+            there.defvjp(
+                lambda x, marker: (exchange(kind, array, x, width), None),
+                lambda _, d: (exchange(kind, d_array, d, operand.shape[-1]), None),
+            )
+            return there(operand.astype(jnp.float32), varied["marker"])
+
+        def multiply(key: Any, operand: Array) -> Array:
+            k = keys.index(key)
+            return exchanged(PRODUCT, f"operand{k}", f"d_product{k}", operand, loop.recurrent[key].shape[1])
+
+        def tree(prefix: str, like: Any, arrays: Arrays) -> Any:
+            return unnamed(prefix, jax.tree.structure(like), arrays)
+
+        links = Links(
+            multiply, lambda x: exchanged(ATTEND, "query", "d_context", x, units), tree("vector", loop.vectors, varied)
         )
+        typed = jax.tree.map(
+            lambda x, like: x.astype(like.dtype), tree("control", loop.controls, controls), loop.controls
+        )
+        projected = pieces(varied["projected"], units)
+        state, outputs = take_step(step, links, tree("state", loop.initial, varied), projected, typed)
+        structures.append(jax.tree.structure(outputs))
+        return named("state", state) | named("output", outputs)
 
-    inference = build(functools.partial(step.forward, ()), step.states, step.common)
-    saveable = [*step.before, *(slot for gates in step.products for slot in gates)]
-    backward = build(step.backward, [*step.d_states, *step.d_vectors], [*step.common, *saveable, D_OUTPUT])
-    forward = build(functools.partial(step.forward, list(backward.streamed)), step.states, step.common)
-    return Passes(inference, forward, backward, step.merged)
+    def arguments(given: Mapping[str, Any]) -> tuple[Arrays, Arrays]:
+        controls = {name: x for name, x in given.items() if name.startswith("control")}
+        return controls, {name: given[name] for name in gates if name not in controls}
+
+    def both_ways(given: Arrays) -> Arrays:
+        controls, varied = arguments(given)
+        results, pull_back = jax.vjp(functools.partial(forward, controls), varied)
+        (d,) = pull_back({name: given[f"d_{name}"] for name in results})
+        # A vector's gradient is a running sum over time.
+        d |= {name: given[f"d_{name}"] + d[name] for name in d if name.startswith("vector")}
+        return results | {f"d_{name}": x for name, x in d.items() if name != "marker"}
+
+    gates = gates | {"marker": 1}
+    shapes = {name: jax.ShapeDtypeStruct((rows, count * units), jnp.float32) for name, count in gates.items()}
+    cotangents = jax.eval_shape(forward, *arguments(shapes)) | {
+        k: x for k, x in shapes.items() if k.startswith("vector")
+    }
+    more = {f"d_{name}": x.shape[-1] // units for name, x in cotangents.items()}
+    return trace(both_ways, gates | more, loop.shape), structures[0]
+
+
+def _worth_saving(traced: Trace, forward: list[Operation], needed: Callable[[set[int]], list[Operation]]) -> set[int]:
+    """The results of the forward exchanges, and each sum of them whose terms the backward pass has no other use for."""
+    saved = {number for exchange in forward for number in exchange.results}
+    operations = needed(saved)
+    readers = collections.Counter(number for operation in operations for number in operation.operands)
+    projected, vectors = (
+        {number for slot, number in traced.inputs.items() if slot.array.startswith(kind)}
+        for kind in ("projected", "vector")
+    )
+    for name, operands, results, _ in operations:
+        terms = [number for number in operands if number not in vectors]
+        read_once = all(readers[number] == 1 and (number in saved or number in projected) for number in terms)
+        if name == "add" and read_once and saved.intersection(terms):
+            saved.update(results)
+    return saved
+
+
+def _cut(traced: Trace, types: dict[str, Any], scores: tuple[Any, Any]) -> tuple[Pass, Pass, Pass, str]:
+    """The passes. `types` has the arrays that change with time."""
+    exchanges = [operation for operation in traced.operations if operation.is_exchange]
+    there, back = ([each for each in exchanges if each.detail.startswith("d_") == way] for way in (False, True))
+    results, gradients = (
+        {slot: number for slot, number in traced.outputs.items() if slot.array.startswith("d_") == way}
+        for way in (False, True)
+    )
+    d_projected = tuple(number for slot, number in gradients.items() if slot.array == "d_projected")
+    shared = next((each.detail for each in back if each.name == PRODUCT and each.operands == d_projected), None)
+    if shared:
+        gradients = {slot: number for slot, number in gradients.items() if slot.array != "d_projected"}
+
+    def operations(outputs: Mapping[Slot, int], exchanges: list[Operation], known: set[int]) -> list[Operation]:
+        return ancestors(traced.operations, [*outputs.values(), *(each.results[0] for each in exchanges)], known)
+
+    def build(inputs: Mapping[Slot, int], outputs: Mapping[Slot, int], known: set[int], backward: bool) -> Pass:
+        program = schedule(operations(outputs, back if backward else there, known), inputs, outputs)
+        carried = tuple(slot for slot in outputs if slot.array not in types)
+        read = [slot for slot in program.inputs if slot not in carried]
+        streamed, written = ({x: types[x.array] for x in slots if x.array in types} for slots in (read, outputs))
+        fixed = tuple(slot for slot in read if slot not in streamed)
+        return Pass(program, carried, fixed, streamed, written, backward, scores[backward])
+
+    products = _worth_saving(traced, there, functools.partial(operations, gradients, back))
+    states = {number for slot, number in traced.inputs.items() if slot.array.startswith("state")}
+    saveable = {Slot(f"saved{k}"): number for k, number in enumerate(sorted(products | states))}
+    types = types | {slot.array: jnp.float32 if x in states else jnp.bfloat16 for slot, x in saveable.items()}
+    others = {slot: number for slot, number in traced.inputs.items() if number not in states}
+    backward = build(others | saveable, gradients, products, True)
+    saved = {slot: number for slot, number in saveable.items() if slot in backward.streamed}
+    inference, forward = (build(traced.inputs, outputs, set(), False) for outputs in (results, results | saved))
+    return inference, forward, backward, shared or "d_projected"
+
+
+def _score_programs(additive: bool) -> tuple[Program, Program]:
+    def both_ways(given: Arrays) -> Arrays:
+        vector = given["score_vector"] if additive else None
+        term, pull_back = jax.vjp(lambda query: score_terms(given["keys"], query, vector), given["query"])
+        return {"term": term, "d_query": pull_back(given["d_term"])[0]}
+
+    inputs, operations, outputs = trace(
+        both_ways, dict.fromkeys(("keys", "query", "score_vector", "d_term"), 1), (1, 1)
+    )
+    term, d_query = (
+        schedule(ancestors(operations, [outputs[slot]]), inputs, {slot: outputs[slot]})
+        for slot in (Slot("term"), Slot("d_query"))
+    )
+    return term, d_query

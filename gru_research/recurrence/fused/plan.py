@@ -14,7 +14,8 @@ LANE = 64
 UNITS, TEAMS = (8, 16, 32), (1, 2, 4)
 _WIDEST_PRODUCT, _WIDEST_CHUNK = 256, 256
 _ALIGNMENT = 1024
-# A cluster cannot span two of Hopper's processing clusters, of which there are at most this many.
+# A cluster cannot span two of Hopper's processing clusters, of which there are at most this many. Each has
+# its multiprocessors in pairs, so only a team of more than two can leave some unused.
 _PROCESSING_CLUSTERS = 8
 
 
@@ -26,7 +27,7 @@ class Limits(NamedTuple):
 
     def resident(self, team: int) -> int:
         """Blocks that surely run at once, at one a multiprocessor, in clusters of `team`."""
-        return self.multiprocessors - _PROCESSING_CLUSTERS * (team - 1)
+        return self.multiprocessors - _PROCESSING_CLUSTERS * max(team - 2, 0)
 
 
 class Size(NamedTuple):
@@ -79,30 +80,31 @@ class Plan:
     @property
     def scratch(self) -> dict[str, Buffer | Barriers]:
         """The shared memory of one block."""
-        (units, team), step, exchanges = self.tiling, self.step, self.step.program.exchanges
+        (units, team), step, products = self.tiling, self.step, self.step.program.products
         scratch: dict[str, Buffer | Barriers] = {"streams": Barriers(arrivals=max(len(step.streamed), 1))}
         for k, dtype in enumerate(step.streamed.values()):
             scratch[f"in{k}"] = Buffer((ROWS, units), dtype)
         for k, dtype in enumerate(step.written.values()):
             scratch[f"out{k}"] = Buffer((ROWS, units), dtype)
-        if exchanges:
-            scratch["weights"] = Barriers(arrivals=len(exchanges))
+        if products:
+            scratch["weights"] = Barriers(arrivals=len(products))
             scratch["ring"] = Buffer((self.slots, ROWS, self.chunk), jnp.bfloat16, 2 * LANE)
             scratch["chunks"] = Barriers(self.slots)
-        for _, operands, results, matrix in exchanges:
+        for _, operands, results, name in products:
             shape = (team * len(results) * units, len(operands) * self.size.width // team)
-            scratch[f"matrix{matrix}"] = Buffer(shape, jnp.bfloat16, 2 * LANE)
-            if team > 1:
-                scratch[f"inbox{matrix}"] = Buffer((team, len(results), ROWS, units), jnp.float32, 4 * units)
-                scratch[f"partials{matrix}"] = Barriers(arrivals=team * len(results))
+            scratch[f"matrix_{name}"] = Buffer(shape, jnp.bfloat16, 2 * LANE)
+        if team > 1:
+            gates = [sum(len(product.results) for product in stage.products) for stage in step.program.stages]
+            scratch["inbox"] = Buffer((team, max(gates), ROWS, units), jnp.float32, 4 * units)
+            scratch |= {f"partials{k}": Barriers(arrivals=team * count) for k, count in enumerate(gates) if count}
         return scratch
 
     @property
     def shared_bytes(self) -> int:
-        """An upper bound: one more unit of alignment holds the barriers."""
+        """An upper bound: one more unit of alignment holds the barriers, and two hold attention's sums across warps."""
         buffers = (item for item in self.scratch.values() if isinstance(item, Buffer))
         sizes = (math.prod(shape) * jnp.dtype(dtype).itemsize for shape, dtype, _ in buffers)
-        return _ALIGNMENT + sum(round_up(size, _ALIGNMENT) for size in sizes)
+        return (3 if self.step.attends else 1) * _ALIGNMENT + sum(round_up(size, _ALIGNMENT) for size in sizes)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -112,7 +114,7 @@ def round_up(size: int, multiple: int) -> int:
 
 def fit(step: Pass, size: Size, tiling: Tiling, limits: Limits) -> Plan | None:
     """The plan with this tiling, or None if the device cannot hold one whole group."""
-    (units, team), exchanges = tiling, step.program.exchanges
+    (units, team), exchanges = tiling, step.program.products
     groups = min(size.copies * size.rows // ROWS, limits.resident(team) // (size.width // units))
     inner = [len(exchange.operands) * size.width for exchange in exchanges]
     if groups < 1 or (team > 1 and not exchanges) or any(length % (team * LANE) for length in inner):
@@ -122,7 +124,8 @@ def fit(step: Pass, size: Size, tiling: Tiling, limits: Limits) -> Plan | None:
     for chunk in range(_WIDEST_CHUNK, 0, -LANE):
         if any(length % (team * chunk) for length in inner):
             continue
-        chunks = max(inner, default=0) // (team * chunk)
+        operands = max(sum(len(each.operands) for each in stage.products) for stage in step.program.stages)
+        chunks = operands * size.width // (team * chunk)
         # A slot is refilled while the next is multiplied, so a ring that wraps needs two.
         for slots in range(chunks, min(chunks, 2) - 1, -1):
             plan = Plan(step, size, tiling, groups, chunk, slots)
@@ -138,7 +141,7 @@ def plans(step: Pass, size: Size, limits: Limits) -> list[Plan]:
         # The widest tiles can spill registers. A team pays where the operand is wider than the result, as in a
         # backward pass. Past half of the multiprocessors, fewer and wider blocks fetch the operand fewer times.
         units, team = plan.tiling
-        wide = any(len(exchange.operands) > len(exchange.results) for exchange in step.program.exchanges)
+        wide = any(len(exchange.operands) > len(exchange.results) for exchange in step.program.products)
         crowded = 2 * plan.groups * plan.grid.peers > limits.multiprocessors
         return plan.rounds, units == UNITS[-1], -team if wide else team, crowded, units
 

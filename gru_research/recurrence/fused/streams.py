@@ -39,4 +39,4 @@ class Streams:
         """Starts to store the buffered results as those of step `i`."""
         time = self.job.time(i)
         for slot, buffer in self.outgoing.items():
-            self.device.send(buffer, self.job.tile(self.outputs[slot.array], time))
+            self.device.send(buffer, self.job.tile(self.outputs[slot.array], time, slot.gate))

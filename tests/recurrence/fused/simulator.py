@@ -2,7 +2,8 @@
 
 Blocks take turns in a random order, and each runs on until it must wait. Memory starts as NaN. A fetch reads its
 source at once, and leaves NaN in its destination until the barrier is awaited. A send or a product reads shared
-memory only when it is awaited. Other blocks see a plain write only after a fence and then a signal.
+memory only when it is awaited. Other blocks see a plain write only after a signal, and may fetch it only if a fence
+came before that signal.
 """
 
 import collections
@@ -48,6 +49,8 @@ class Ref:
     def __init__(self, name, array, path=()):
         self.name, self.array, self.path, self.shape, self.at = name, array, path, array.shape, self
 
+    dtype = property(lambda self: self.array.dtype)
+
     def __getitem__(self, index):
         index = index if isinstance(index, tuple) else (index,)
         for part, size in zip(index, self.shape, strict=False):
@@ -89,8 +92,11 @@ class Block:
         if condition:
             body()
 
-    def full(self, value, dtype):
-        return np.full((ROWS, self.machine.grid.units), value, dtype)
+    def full(self, shape, value, dtype):
+        return np.full(shape, value, dtype)
+
+    def spread(self, side, shape):
+        return np.broadcast_to(side[:, None] if len(side) == shape[0] else side, shape)
 
     def read(self, ref):
         if ref.name in self.scratch:
@@ -113,7 +119,8 @@ class Block:
         self.unreleased, self.unfenced, self.needs_fence = self.unreleased + self.unfenced, [], False
 
     def fetch(self, source, destination, barrier):
-        require(not self.needs_fence, "a fetch follows a wait with no fence")
+        require(not self.needs_fence or source.name not in self.machine.outputs, "a fetch follows a wait with no fence")
+        require(source.name not in self.machine.unfenced, f"{source.name} was written with no fence")
         self._start_copy(source.array, destination, barrier)
 
     def share(self, tile, destination, barrier, member):
@@ -146,7 +153,9 @@ class Block:
         _land(self.sends)
 
     def signal(self, counter):
+        self.machine.unfenced.update(ref.name for ref, _ in self.unfenced)
         _land(self.unreleased)
+        _land(self.unfenced)
         self.machine.counters[counter] += 1
 
     def await_count(self, counter, count):
@@ -181,10 +190,11 @@ def _land(writes):
 class Machine:
     """One launch. A block is a thread, and only one runs at a time."""
 
-    def __init__(self, simulator, grid, scratch):
+    def __init__(self, simulator, grid, scratch, outputs):
+        self.outputs = outputs
         self.grid, self.scratch, self.counters = grid, scratch, [0] * grid.counters
         self.blocks = {(g, p): simulator.block(self, g, p) for g in range(grid.groups) for p in range(grid.peers)}
-        self.yielded, self.errors = threading.Semaphore(0), []
+        self.yielded, self.errors, self.unfenced = threading.Semaphore(0), [], set()
 
     def wait(self, block, ready):
         if not ready():
@@ -235,7 +245,7 @@ class Simulator:
             self.grids.append(grid)
             given = {name: Ref(name, np.asarray(x)) for name, x in inputs.items()}
             results = {name: Ref(name, np.full(x.shape, np.nan, x.dtype)) for name, x in outputs.items()}
-            Machine(self, grid, scratch).run(lambda block: body(block, given, results, block.scratch))
+            Machine(self, grid, scratch, outputs).run(lambda block: body(block, given, results, block.scratch))
             return {name: ref.array for name, ref in results.items()}
 
         return jax.pure_callback(run, dict(outputs), dict(inputs))

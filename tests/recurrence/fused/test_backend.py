@@ -9,17 +9,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 
+from experiments.benchmarks.loops import make_decoder, make_loop
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.classic import gru, gru_2014, lstm
 from gru_research.core.errors import UserError
+from gru_research.core.mesh import Shards
+from gru_research.core.noise import Dropout
+from gru_research.models.config import ModelConfig
+from gru_research.models.seq2seq import Encoded, Seq2Seq
+from gru_research.outputs.config import OutputConfig
 from gru_research.recurrence import backends
-from gru_research.recurrence.fused import backend, layer, table
+from gru_research.recurrence.fused import backend, table
 from gru_research.recurrence.fused.passes import derive
 from gru_research.recurrence.fused.plan import Limits, Size, Tiling, plans
 from tests.recurrence.fused import cases
-from tests.recurrence.fused.cases import H100, as_cell, make_loop
+from tests.recurrence.fused.cases import H100, as_cell
 
 HOPPER = types.SimpleNamespace(
     device_kind="A Hopper", compute_capability="9.0", core_count=132, shared_memory_per_block_optin=227 * 1024
@@ -72,6 +79,7 @@ def cell_with(function):
     ("cell", "reason"),
     [
         *((BUILT_IN[name], "a reduction over units") for name in cases.NORMALISED),
+        (cell_with(lambda x: jnp.concatenate(jnp.split(x, 2, -1)[::-1], -1)), "on parts of a gate"),
         (cell_with(lambda x: x[:, ::-1]), "the primitive `rev`"),
         (cell_with(lambda x: x * jnp.arange(x.shape[1], dtype=x.dtype)[None]), "the primitive `iota`"),
         (cell_with(lambda x: x * np.ones((1, x.shape[1]), np.float32)), "a constant array"),
@@ -113,44 +121,68 @@ def test_a_mesh_without_shard_map_is_refused():
 
 @pytest.mark.parametrize("limits", [H100, H100._replace(multiprocessors=114), Limits(16, H100.shared_bytes)], ids=str)
 def test_every_plan_is_resident(limits):
-    controls = dict.fromkeys(("mask", "resets", "scale", "hold0", "hold1"), True)
-    for step, rows, width in itertools.product(derive(lstm, (64, 64), controls)[:3], (64, 640), range(64, 1025, 64)):
+    passes = derive(lstm, make_loop(lstm, controls=cases.EVERY_CONTROL))
+    for step, rows, width in itertools.product(passes[:3], (64, 640), range(64, 1025, 64)):
         found = plans(step, Size(2, 50, rows, width), limits)
         assert found or limits.multiprocessors < 114
         for plan in found:
-            assert plan.groups * plan.grid.peers <= limits.multiprocessors - 8 * (plan.tiling.team - 1)
+            assert plan.groups * plan.grid.peers <= limits.multiprocessors - (16 if plan.tiling.team == 4 else 0)
             assert plan.shared_bytes <= limits.shared_bytes
             assert plan.groups * plan.rounds >= 2 * rows // 64
 
 
 def test_only_what_the_gradient_needs_is_saved():
-    passes = layer.passes_for(lstm, make_loop(lstm))
-    sums = {f"product0_{gate}" for gate in "ifno"}
-    assert {slot.array for slot in passes.backward.streamed} == {"before1", "d_output", *sums}
+    passes = derive(lstm, make_loop(lstm))
+    # Four sums of a projection and a product, the output's gradient, and the cell state.
+    assert sorted(jnp.dtype(dtype).name for dtype in passes.backward.streamed.values()) == ["bfloat16"] * 5 + [
+        "float32"
+    ]
     assert not passes.backward.written
-    assert [slot.array for slot in passes.inference.written] == ["output"]
+    assert [slot.array for slot in passes.inference.written] == ["output0"]
+
+
+def test_products_that_do_not_depend_on_each_other_share_a_meeting():
+    assert derive(gru_2014, make_loop(gru_2014)).signature == "1x2 1x1"
+    assert derive(*make_decoder(gru, "inside", "additive")).signature == "1x3+1x3 1x1+1x1 attention"
+
+
+@pytest.mark.parametrize(("change", "reason"), [("tie_embeddings", "another width"), ("layer_norm", "a reduction")])
+def test_a_decoder_that_the_kernel_cannot_run_takes_the_scan_unless_asked_for(hopper, change, reason):
+    def build(backend):
+        config = ModelConfig(hidden_size=24, embedding_size=8, backend=backend, **{change: True})
+        model = Seq2Seq(config, gru, 16, OutputConfig().build(np.ones(16), Shards(), "bfloat16"), nnx.Rngs(0))
+        states = jnp.zeros((2, 3, 48))
+        model.decode(Encoded(states, states[..., 0] == 0, states[:, 0]), jnp.ones((2, 4), int), Dropout())
+
+    with backends.record_backends() as choices:
+        jax.eval_shape(lambda: build("auto"))
+    assert [(choice.backend, reason in choice.reason) for choice in choices] == [("scan", True)]
+    with pytest.raises(UserError, match=f"the gru decoder uses .*{reason}"):
+        jax.eval_shape(lambda: build("fused"))
 
 
 def test_auto_takes_the_kernel_only_where_the_table_does(hopper, monkeypatch, tmp_path):
-    def chosen(cell=gru, directions=1, steps=8, rows=5, width=24):
+    def chosen(cell=gru, directions=1, steps=8, rows=65, width=65):
         return backends.choose("auto", cell, [make_loop(cell, steps, rows, width)] * directions)
 
     assert chosen().backend == "scan"
     assert "the tuning table has no entry for gru on A Hopper" in chosen().reason
 
-    entry = table.Entry("A Hopper", (3,), 1, (2, 5), (24, 30), 8, Tiling(8), Tiling(16, 2), {"error": 0.003})
+    entry = table.Entry("A Hopper", "1x3", (65, 128), (65, 128), 8, Tiling(8), Tiling(16, 2), {"error": 0.003})
     monkeypatch.setattr(table, "PATH", tmp_path / "tuning.json")
     table.write(table.PATH, [entry])
     assert table.read(table.PATH) == (entry,)
-    assert chosen().backend == chosen(BUILT_IN["lstm_coupled"]).backend == "fused"
+    assert (
+        chosen().backend == chosen(BUILT_IN["lstm_coupled"]).backend == chosen(directions=2, rows=1).backend == "fused"
+    )
     outside = [
         {"cell": gru_2014},
         {"directions": 2},
         {"steps": 7},
-        {"rows": 1},
-        {"rows": 6},
-        {"width": 23},
-        {"width": 31},
+        {"rows": 64},
+        {"rows": 129},
+        {"width": 64},
+        {"width": 129},
     ]
     assert {chosen(**change).backend for change in outside} == {"scan"}
     monkeypatch.setattr(HOPPER, "device_kind", "Another Hopper")
@@ -159,7 +191,7 @@ def test_auto_takes_the_kernel_only_where_the_table_does(hopper, monkeypatch, tm
 
 @cases.needs_pallas
 def test_the_public_function_lowers_for_a_hopper(hopper):
-    from gru_research import Dropout, init_cell, unroll
+    from gru_research import init_cell, unroll
 
     def loss(params, inputs):
         dropout = Dropout(seed=1, horizontal=0.1)

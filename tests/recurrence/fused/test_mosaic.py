@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
 
+from experiments.benchmarks.loops import make_decoder, make_loop, with_gradients
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.classic import gru, gru_2014, lstm
 from gru_research.recurrence.fused import layer
+from gru_research.recurrence.fused.passes import derive
 from gru_research.recurrence.fused.plan import TEAMS, UNITS, Tiling, fit
 from tests.recurrence.fused import cases
-from tests.recurrence.fused.cases import EVERY_CONTROL, H100, count_kernels, make_loop
+from tests.recurrence.fused.cases import EVERY_CONTROL, H100, count_kernels
 
 pytestmark = cases.needs_pallas
 
@@ -28,22 +30,28 @@ def target(tiling=None):
 )
 def test_cell_lowers_with_every_control(cell):
     loops = [make_loop(cell, controls=EVERY_CONTROL)] * 2
-    assert count_kernels(cases.with_gradients(cases.fused(cell, target(), (False, True))), loops) == 2
+    assert count_kernels(with_gradients(cases.fused(cell, target(), (False, True))), loops) == 2
 
 
 @pytest.mark.parametrize("tiling", list(itertools.starmap(Tiling, itertools.product(UNITS, TEAMS))), ids=str)
 def test_tiling_lowers(tiling):
     cell = gru_2014 if tiling == (32, 4) else lstm
     loops = [make_loop(cell, rows=128, width=256)]
-    passes = layer.passes_for(cell, loops[0])
+    passes = derive(cell, loops[0])
     assert all(fit(step, layer.padded_size(loops), tiling, H100) for step in passes[:3])
-    assert count_kernels(cases.with_gradients(cases.fused(cell, target(tiling))), loops) == 2
+    assert count_kernels(with_gradients(cases.fused(cell, target(tiling))), loops) == 2
 
 
 @pytest.mark.parametrize(("steps", "rows", "width"), [(1, 1, 1), (2, 100, 650), (2, 300, 1024)])
 def test_size_lowers(steps, rows, width):
     loops = [make_loop(lstm, steps, rows, width, ("mask", "scale_once", "hold_once"))]
-    assert count_kernels(cases.with_gradients(cases.fused(lstm, target())), loops) == 2
+    assert count_kernels(with_gradients(cases.fused(lstm, target())), loops) == 2
+
+
+@pytest.mark.parametrize(("place", "score"), [("inside", "additive"), ("conditional", "dot")])
+def test_decoder_lowers(place, score):
+    step, loop = make_decoder(gru, place, score, width=128)
+    assert count_kernels(with_gradients(cases.fused(step, target())), [loop]) == 2
 
 
 def test_inference_lowers():
@@ -52,7 +60,7 @@ def test_inference_lowers():
 
 def test_remat_under_vmap_under_shard_map_lowers():
     packed = jax.tree.map(lambda x: np.stack([x] * 4), [make_loop(gru, controls=("mask",))])
-    step = jax.vmap(cases.with_gradients(cases.fused(gru, target(), remat=True)))
+    step = jax.vmap(with_gradients(cases.fused(gru, target(), remat=True)))
     mesh, spec = Mesh(np.array(jax.devices()[:2]), ("data",)), PartitionSpec("data")
     assert count_kernels(jax.shard_map(step, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False), packed) == 3
 

@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
 
+from experiments.benchmarks.loops import in_float32, make_decoder, make_loop, with_gradients
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.classic import gru, gru_2014, lstm
 from gru_research.cells.gates import sigmoid, tanh
 from gru_research.recurrence.fused.layer import Target
 from gru_research.recurrence.fused.plan import Limits, Tiling
+from gru_research.recurrence.step import Unrolled
 from tests.recurrence.fused import cases
-from tests.recurrence.fused.cases import EVERY_CONTROL, H100, as_cell, assert_matches_reference, make_loop, quickly
+from tests.recurrence.fused.cases import EVERY_CONTROL, H100, as_cell, assert_matches_reference, quickly
 from tests.recurrence.fused.simulator import Block, Fault, Simulator
 
 BOTH = (False, True)
@@ -50,6 +52,27 @@ def test_teams_split_the_products(cell, team):
     target = simulated(Limits(40, H100.shared_bytes), Tiling(16, team), Tiling(16, team))
     assert_matches_reference(cell, [make_loop(cell, rows=70, width=64 * team)], target)
     assert [grid.team for grid in target.launcher.grids] == [team, team]
+
+
+@pytest.mark.parametrize(
+    ("cell", "place", "score", "options"),
+    [
+        (gru, "inside", "additive", {}),
+        (lstm, "inside", "dot", {"layers": 2, "length": 1}),
+        (gru_2014, "conditional", "additive", {"rows": 70, "width": 64, "length": 17}),
+        (BUILT_IN["min_gru"], "conditional", "dot", {"layers": 2, "dropout": 0}),
+    ],
+)
+def test_a_decoder_with_attention_in_its_loop(cell, place, score, options):
+    step, loop = make_decoder(cell, place, score, **options)
+    assert_matches_reference(step, [loop], simulated())
+
+
+def test_a_decoder_in_teams_whose_blocks_do_not_divide_the_rows():
+    step, loop = make_decoder(gru, "inside", "additive", steps=2, width=384)
+    target = simulated(H100, Tiling(16, 2), Tiling(16, 2))
+    assert_matches_reference(step, [loop], target)
+    assert [(grid.peers, grid.team) for grid in target.launcher.grids] == [(24, 2)] * 2
 
 
 def tight(block=Block):
@@ -93,7 +116,7 @@ def test_inference_keeps_masked_states_exactly():
     loop = make_loop(lstm, controls=("mask",))
     loop.controls.mask[:, 0] = False
     (got,) = quickly(cases.fused(lstm, simulated()), [loop])
-    cases.assert_close([got], quickly(cases.in_float32(lstm), [loop]))
+    cases.assert_close([got], quickly(in_float32(lstm), [loop]))
     assert not np.asarray(got.outputs)[~loop.controls.mask[..., 0]].any()
     np.testing.assert_array_equal(np.asarray(got.state)[:, 0], np.asarray(loop.initial)[:, 0])
 
@@ -104,10 +127,10 @@ def test_nested_vmap_adds_jobs_and_no_blocks():
     target = simulated(Limits(8, H100.shared_bytes))
 
     def mapped(run):
-        one = lambda x: cases.with_gradients(run)([loop._replace(projected=x) for loop in loops])  # noqa: E731
+        one = lambda x: with_gradients(run)([loop._replace(projected=x) for loop in loops])  # noqa: E731
         return quickly(jax.vmap(jax.vmap(one)), projected)
 
-    cases.assert_close(mapped(cases.fused(gru, target, BOTH)), mapped(cases.in_float32(gru, BOTH)))
+    cases.assert_close(mapped(cases.fused(gru, target, BOTH)), mapped(in_float32(gru, BOTH)))
     assert [(grid.groups, grid.counters) for grid in target.launcher.grids] == [(4, 12), (4, 12)]
 
 
@@ -116,12 +139,12 @@ def test_gradient_through_shard_map():
     specs = loop._replace(
         projected=rows, recurrent=PartitionSpec(), vectors=PartitionSpec(), initial=PartitionSpec("data")
     )
-    out_specs = [cases.Unrolled(rows, PartitionSpec("data"))]
+    out_specs = [Unrolled(rows, PartitionSpec("data"))]
     mesh = Mesh(np.array(jax.devices()[:2]), ("data",))
     run = jax.shard_map(
         cases.fused(gru, simulated()), mesh=mesh, in_specs=([specs],), out_specs=out_specs, check_vma=False
     )
-    got, want = (quickly(cases.with_gradients(f), [loop]) for f in (run, cases.in_float32(gru)))
+    got, want = (quickly(with_gradients(f), [loop]) for f in (run, in_float32(gru)))
     cases.assert_close(got, want)
 
 
@@ -129,7 +152,7 @@ def test_gradient_through_shard_map():
 def faulty_run():
     """Runs the ring's forward pass with one operation left out. It compiles once, as only the block changes."""
     loops, target = [make_loop(lstm, width=320)], tight()
-    run, want = jax.jit(cases.fused(lstm, target)), quickly(cases.in_float32(lstm), loops)
+    run, want = jax.jit(cases.fused(lstm, target)), quickly(in_float32(lstm), loops)
 
     def attempt(**changes):
         target.launcher.block = type("Faulty", (Block,), changes)

@@ -1,63 +1,53 @@
 """The tuning command lets in only what is right, repeatable and faster than the scan."""
 
 import math
-import sys
 
 import pytest
 
 from experiments.benchmarks import tune_fused
+from experiments.benchmarks.processes import Failure, measure_apart
 from gru_research.recurrence.fused.layer import Target
-from gru_research.recurrence.fused.plan import Tiling
+from gru_research.recurrence.fused.plan import Limits, Tiling
 from tests.recurrence.fused.cases import H100
 from tests.recurrence.fused.simulator import Block, Simulator
 
-TILINGS = [Tiling(8), Tiling(16), Tiling(32)]
-SHORT, LONG = tune_fused.STEPS
+
+@pytest.mark.parametrize("fault", [{"error": 0.011}, {"error": math.nan}, {"repeatable": False}, {"scan_ms": 0.9}])
+def test_a_faulty_or_slow_kernel_is_not_admitted(fault):
+    good = {"error": 0.003, "repeatable": True, "fused_ms": 1, "scan_ms": 2}
+    assert tune_fused.admits(good)
+    assert not tune_fused.admits(good | fault)
+    assert not tune_fused.admits(Failure("hung"))
 
 
-def search(change):
-    """Made-up trials in which wider is faster going forward, and 16 is fastest going back."""
-
-    def attempt(steps, forward, backward):
-        cost = 100 - forward.units + abs(backward.units - 16)
-        return {"error": 0.003, "repeatable": True, "fused_ms": cost, "scan_ms": 200} | change(steps, forward)
-
-    found = tune_fused.search(TILINGS, TILINGS, attempt)
-    return found and found[:3]
+def test_measured_sizes_cover_all_below_them_once():
+    assert [tune_fused.covered(size, [256, 64, 128]) for size in (64, 128, 256)] == [(1, 64), (65, 128), (129, 256)]
 
 
-def test_the_fastest_pair_wins():
-    assert search(lambda *_: {}) == (Tiling(32), Tiling(16), SHORT)
+def test_a_case_that_raises_crashes_or_hangs_is_a_failure_and_spares_other_processes():
+    cases = ["lambda: 1", "lambda: __import__('os')._exit(1)", "lambda: __import__('time').sleep(600)", "1 / 0"]
+    found = list(measure_apart(eval, [*cases, "lambda: 5"], workers=3, timeout=6, each=2))
+    assert found[0] == 1 and "ZeroDivisionError" in found[3].reason
+    assert [found[k].reason for k in (1, 2, 4)] == ["the process crashed", "no result in time", "the process crashed"]
 
 
-@pytest.mark.parametrize("fault", [{"error": 0.011}, {"error": math.nan}, {"repeatable": False}, {"failure": "hung"}])
-def test_a_faulty_tiling_never_wins(fault):
-    assert search(lambda _, forward: fault if forward.units == 32 else {}) == (Tiling(16), Tiling(16), SHORT)
-    assert search(lambda steps, _: fault if steps == SHORT else {}) is None
-    assert search(lambda *_: fault) is None
-
-
-def test_the_scan_keeps_what_it_wins():
-    assert search(lambda *_: {"scan_ms": 1}) is None
-    assert search(lambda steps, _: {"scan_ms": 1} if steps == SHORT else {}) == (Tiling(32), Tiling(16), LONG)
-
-
-def test_a_trial_that_hangs_or_crashes_is_a_failure():
-    def run(script, timeout=60):
-        return tune_fused.isolated([sys.executable, "-c", script], timeout)
-
-    assert run("print('chatter'); print('{\"error\": 0}')") == {"error": 0}
-    assert "no result" in run("import time; time.sleep(60)", timeout=0.1)["failure"]
-    assert "launch failed" in run("raise RuntimeError('launch failed')")["failure"]
+def test_each_pass_is_timed_with_each_tiling(monkeypatch):
+    monkeypatch.setattr(tune_fused, "LONG", 2)
+    limits = Limits(4, H100.shared_bytes)
+    simulator = Simulator(limits)
+    times = tune_fused.time_tilings(tune_fused.Case("rnn", "layer", 64, 64), Target(simulator, limits), 2)()
+    assert [set(each) for each in times] == [{Tiling(16), Tiling(32)}] * 2
+    assert {grid.units for grid in simulator.grids} == {16, 32}
 
 
 def test_a_trial_measures_the_error_and_notices_a_changed_result():
     class Drifting(Block):
-        def full(self, value, dtype):
+        def full(self, shape, value, dtype):
             # From the fifth launch, which is the first repeat.
-            return super().full(value * (1.001 if len(simulator.grids) > 4 else 1), dtype)
+            return super().full(shape, value * (1.001 if len(simulator.grids) > 4 else 1), dtype)
 
     simulator = Simulator(H100, Drifting)
-    result = tune_fused.trial(tune_fused.Case("rnn", 1, 4, 16), 3, Target(simulator, H100, Tiling(32), Tiling(32)), 2)
+    target = Target(simulator, H100, Tiling(32), Tiling(32))
+    result = tune_fused.trial(tune_fused.Case("rnn", "layer", 4, 16), target, repeats=2, steps=3)()
     assert 0 < result["error"] < tune_fused.TOLERANCE
     assert not result["repeatable"]

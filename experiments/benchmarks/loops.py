@@ -1,0 +1,131 @@
+"""Random loops in bfloat16, and their results and gradients under any backend. Tuning and tests check with these."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from gru_research.cells.definition import Cell
+from gru_research.core.noise import Dropout
+from gru_research.models.config import ModelConfig, Place, Score
+from gru_research.models.decoder import Decoder
+from gru_research.recurrence import reference
+from gru_research.recurrence.step import Controls, Loop, Step, Unrolled
+
+Run = Callable[[list[Loop]], list[Unrolled]]
+
+
+def _normal(random: np.random.Generator, shape: tuple[int, ...], scale: float, dtype: Any) -> np.ndarray:
+    return (scale * random.standard_normal(shape, np.float32)).astype(dtype)
+
+
+def make_loop(
+    cell: Cell, steps: int = 3, rows: int = 5, width: int = 24, controls: Sequence[str] = (), seed: int = 0
+) -> Loop:
+    """A layer's loop, with nothing at zero. The controls "scale_once" and "hold_once" are alike at every step."""
+    random, layout = np.random.default_rng(seed), cell.layout
+
+    def chance(share: float, *shape: int) -> np.ndarray:
+        return random.random(shape) < share
+
+    makers: dict[str, Callable[[], Any]] = {
+        "mask": lambda: chance(0.7, steps, rows, 1),
+        "resets": lambda: chance(0.3, steps, rows, 1),
+        "scale": lambda: chance(0.8, steps, rows, width) * np.float32(1.25),
+        "scale_once": lambda: chance(0.8, 1, rows, width) * np.float32(1.25),
+        "hold": lambda: tuple(chance(0.3, steps, rows, width).astype(np.float32) for _ in cell.state),
+        "hold_once": lambda: (np.full((1, 1, 1), 0.3, np.float32),) * len(cell.state),
+    }
+    shapes = [(width, len(names) * width) for names in layout.products]
+    return Loop(
+        _normal(random, (steps, rows, len(layout.inputs) * width), 1, jnp.bfloat16),
+        {k: _normal(random, shape, width**-0.5, jnp.bfloat16) for k, shape in enumerate(shapes)},
+        {name: _normal(random, (1, width), 0.5, np.float32) for name in layout.vectors},
+        tuple(_normal(random, (rows, width), 0.5, np.float32) for _ in cell.state),
+        Controls(**{name.removesuffix("_once"): makers[name]() for name in controls}),
+    )
+
+
+def make_decoder(
+    cell: Cell,
+    place: Place,
+    score: Score,
+    steps: int = 3,
+    rows: int = 5,
+    width: int = 24,
+    length: int = 11,
+    layers: int = 1,
+    dropout: float = 0.2,
+) -> tuple[Step, Loop]:
+    """A decoder's step, and a loop with the model's shapes on sources of ragged lengths."""
+    config = ModelConfig(hidden_size=width, embedding_size=8, attention=place, attention_score=score, layers=layers)
+    random, noise = np.random.default_rng(0), Dropout(1, vertical=dropout, horizontal=dropout, output=dropout)
+    mask, made = np.arange(length)[None] < random.integers(1, length + 1, (rows, 1)), []
+
+    def build() -> Loop:
+        decoder = Decoder(config, cell, 8, width, jnp.bfloat16, nnx.Rngs(0))
+        made.append(decoder.recurrence)
+        wiring, carry = decoder.wire(jnp.zeros((rows, length, 8)), mask), decoder.start(jnp.zeros((rows, 8)))
+        return decoder.loop(wiring, carry, jnp.zeros((steps, rows, 8)), noise)
+
+    def filled(tree: Any, scale: float) -> Any:
+        return jax.tree.map(lambda x: _normal(random, x.shape, scale, x.dtype), tree)
+
+    like, small = jax.eval_shape(build), width**-0.5
+    keys, values = filled(like.memory.keys, small if score == "dot" else 1), filled(like.memory.values, 1)
+    return made[0], Loop(
+        filled(like.projected, 1),
+        filled(like.recurrent, small),
+        filled(like.vectors, 0.5),
+        filled(like.initial, 0.5),
+        jax.tree.map(lambda x: (random.random(x.shape) >= dropout) / np.float32(1 - dropout), like.controls),
+        like.memory._make((keys, values, mask, filled(like.memory.vector, 2 * small))),
+    )
+
+
+def in_float32(step: Step, reverse: Sequence[bool] = (False,)) -> Run:
+    """The reference scan in true float32, with its results in the types that a backend gives."""
+
+    def run(loops: list[Loop]) -> list[Unrolled]:
+        return [reference.run(step, loop, back, False) for loop, back in zip(loops, reverse, strict=True)]
+
+    def widened(loops: list[Loop]) -> list[Unrolled]:
+        with jax.default_matmul_precision("highest"):
+            results = run(jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, loops))
+        return jax.tree.map(lambda x, like: x.astype(like.dtype), results, jax.eval_shape(run, loops))
+
+    return widened
+
+
+def with_masks(loop: Loop, other: Loop | None) -> Loop:
+    """`loop` with the parts that get no gradient taken from `other`, or left out."""
+    memory = loop.memory and loop.memory._replace(mask=other and other.memory.mask)
+    return loop._replace(controls=other and other.controls, memory=memory)
+
+
+def with_gradients(run: Run) -> Callable[..., Any]:
+    """A function of loops that gives `run`'s results, and the gradient under a cotangent: by default a random one."""
+
+    def both(loops: list[Loop], cotangent: Any = None) -> Any:
+        def of_weights(weights: list[Loop]) -> list[Unrolled]:
+            return run([with_masks(loop, given) for loop, given in zip(weights, loops, strict=True)])
+
+        results, pull_back = jax.vjp(of_weights, [with_masks(loop, None) for loop in loops])
+        return results, pull_back(random_like(results) if cotangent is None else cotangent)
+
+    return both
+
+
+def random_like(tree: Any) -> Any:
+    """Normal values in the shapes and types of `tree`."""
+    random = np.random.default_rng(1)
+    return jax.tree.map(lambda x: _normal(random, x.shape, 1, x.dtype), tree)
+
+
+def worst_error(got: Any, want: Any) -> float:
+    """The largest relative error, in norm, among the arrays of two trees. It is NaN if any is."""
+    pairs = ([np.asarray(x, np.float32) for x in pair] for pair in zip(*map(jax.tree.leaves, (got, want)), strict=True))
+    return float(np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-30) for a, b in pairs]))

@@ -1,0 +1,111 @@
+"""How a step reaches its weights and its source. Each backend hands it these links in its own way."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Bool, Float
+
+from gru_research.core.numerics import matmul, widen
+from gru_research.recurrence.deferred import Apply, Operation, kept
+
+# The score of a masked position. It is finite, so that a row of padding attends evenly.
+MASKED = -1e9
+
+
+class Memory(NamedTuple):
+    """What a step can attend to. With a `vector` the scores are additive, and without one they are dot products."""
+
+    keys: Float[Array, "B S H"]
+    values: Float[Array, "B S W"]
+    mask: Bool[Array, "B S"]
+    vector: Float[Array, "1 H"] | None
+
+
+class Wiring(NamedTuple):
+    """All that is the same at every step: matrices in the compute type, a tree of `[1, W]` vectors, and a memory."""
+
+    matrices: Mapping[Any, Array]
+    vectors: Any
+    memory: Memory | None = None
+
+
+class Links(NamedTuple):
+    """A `Wiring` as a step sees it. A step uses each matrix, and the memory, at most once.
+
+    Attributes:
+        multiply: `multiply(key, operand)` is the product with a matrix.
+        attend: The contexts `[N, W]` for N = B * Q queries in order of sentence.
+        vectors: The vectors.
+    """
+
+    multiply: Callable[[Any, Array], Array]
+    attend: Callable[[Array], Array]
+    vectors: Any
+
+
+class Attended(NamedTuple):
+    """The outputs of a step that has a memory, and the weights with which it attended."""
+
+    outputs: Any
+    attention: Float[Array, "*T B Q S"]
+
+
+def score_terms(keys: Array, query: Array, vector: Array | None) -> Array:
+    """Each unit's share of a score (Bahdanau et al. 2015; Luong et al. 2015)."""
+    return keys * query if vector is None else vector * jnp.tanh(keys + query)
+
+
+def _product(matrix: Array, operand: Array) -> Array:
+    return matmul(operand, matrix, matrix.dtype)
+
+
+def _dot(keys: Float[Array, "B S H"], query: Float[Array, "*T B Q H"]) -> Float[Array, "*T B Q S"]:
+    return widen(jnp.einsum("...bqh,bsh->...bqs", query, keys))
+
+
+def mix(values: Float[Array, "B S W"], weights: Float[Array, "*T B Q S"]) -> Float[Array, "*T B Q W"]:
+    """The contexts."""
+    return jnp.einsum("...bqs,bsw->...bqw", weights, values)
+
+
+def deferrable(wiring: Wiring) -> tuple[dict[str, Operation], dict[str, Array], dict[str, Any]]:
+    """The operations, weights and constants of `deferred_scan`."""
+    weights = {f"matrix {key}": matrix for key, matrix in wiring.matrices.items()}
+    operations: dict[str, Operation] = dict.fromkeys(weights, _product)
+    constants = {"vectors": wiring.vectors}
+    if memory := wiring.memory:
+        operations["context"], weights["context"], constants["mask"] = mix, memory.values, memory.mask
+        if memory.vector is None:
+            operations["scores"], weights["scores"] = _dot, memory.keys
+        else:
+            # Not deferred: their gradient is no matrix product, and a CPU would hold a `[T, B, S, H]` array for it.
+            constants |= {"keys": widen(memory.keys), "vector": memory.vector}
+    return operations, weights, constants
+
+
+def linked(apply: Apply, constants: Mapping[str, Any], dtype: DTypeLike) -> tuple[Links, list[Array]]:
+    """Links on the parts of `deferrable`, and a list that receives the attention weights."""
+    seen = []
+
+    def attend(queries: Array) -> Array:
+        mask = constants["mask"]
+        query = queries.astype(dtype).reshape(len(mask), -1, queries.shape[-1])
+        if "keys" in constants:
+            terms = score_terms(constants["keys"][:, None], widen(query)[:, :, None], constants["vector"][None, None])
+            scores = kept(terms.sum(-1))
+        else:
+            scores = apply("scores", query)
+        seen.append(jax.nn.softmax(jnp.where(mask[:, None], scores, MASKED)))
+        return widen(apply("context", seen[0].astype(dtype))).reshape(len(queries), -1)
+
+    return Links(lambda key, x: apply(f"matrix {key}", x.astype(dtype)), attend, constants["vectors"]), seen
+
+
+def directly(wiring: Wiring, dtype: DTypeLike) -> tuple[Links, list[Array]]:
+    """`linked`, outside `deferred_scan`."""
+    operations, weights, constants = deferrable(wiring)
+    return linked(lambda name, operand: operations[name](weights[name], operand), constants, dtype)
