@@ -61,7 +61,7 @@ def estimate(data: int, vocab: int, vocabulary: Vocabulary) -> tuple[int, dict[s
     blueprint = translation_model(config, find_cell("gru"), (vocabulary, vocabulary), mesh)
     update = Update([config], blueprint)
     ids = jax.ShapeDtypeStruct((sentences, LENGTH), np.int32, sharding=NamedSharding(mesh, PartitionSpec(DATA)))
-    program, _ = update.compile(update.shapes(), {"source": ids, "target": ids}, numbers_of(config))
+    program, _ = update.compile(update.shapes(), [{"source": ids, "target": ids}], numbers_of(config))
     memory, sent = program.memory_analysis(), sent_bytes(program.as_text())
     # Devices along `vocab` are neighbours.
     along_vocab = sum(size for group, size in sent.items() if group[-1] < vocab)

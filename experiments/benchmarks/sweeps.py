@@ -80,7 +80,7 @@ def stepping(config: Config, members: int, folder: Path) -> measure.Contender:
     update, alone = Update(configs, task.blueprint), Update(configs[:1], task.blueprint)
     trees = [(alone.start(each, task.blueprint), task.batch(0)[1], numbers_of(each)) for each in configs]
     state, *arguments = jax.device_put(jax.tree.map(lambda *x: np.stack(x), *trees) if members > 1 else trees[0])
-    program, seconds = update.compile(state, *arguments)
+    program, seconds = update.compile(state, [arguments[0]], arguments[1])
 
     def call() -> Any:
         nonlocal state

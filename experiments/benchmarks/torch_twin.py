@@ -40,10 +40,10 @@ class Twin(nn.Module):
         return nn.functional.cross_entropy(logits.flatten(0, 1), target.flatten(), ignore_index=PAD)
 
 
-def measure(
+def prepare(
     sizes: tuple[int, int, int, int], batches: Sequence[Batch], precision: str, graphed: bool
-) -> dict[str, object]:
-    """Real target tokens a second after warm-up, with the time to capture graphs and the peak memory on a GPU."""
+) -> Callable[[], dict[str, object]]:
+    """Warms up. The result gives real target tokens a second, the time to capture graphs, and a GPU's peak memory."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     on_gpu = device == "cuda"
     torch.set_float32_matmul_precision("high" if on_gpu else "highest")
@@ -64,19 +64,26 @@ def measure(
     start = time.perf_counter()
     run = _graphs(step, tensors) if graphed else step
     capture_seconds = time.perf_counter() - start
-    for source, target in tensors[: len(tensors) // 8]:
+    # cuDNN and cuBLAS choose their kernels when they first meet a shape.
+    shapes = {(source.shape, target.shape): (source, target) for source, target in tensors}
+    for source, target in list(shapes.values()) if on_gpu else tensors[: len(tensors) // 8]:
         run(source, target)
     getattr(torch, device).synchronize()
-    start = time.perf_counter()
-    for source, target in tensors:
-        run(source, target)
-    getattr(torch, device).synchronize()
-    return {
-        "Target tokens/s": sum(int((batch["target"] != PAD).sum()) for batch in batches)
-        / (time.perf_counter() - start),
-        "Compile, s": capture_seconds if graphed else None,
-        "Peak MiB": torch.cuda.max_memory_allocated() / 2**20 if on_gpu else None,
-    }
+
+    def measure() -> dict[str, object]:
+        start = time.perf_counter()
+        for source, target in tensors:
+            run(source, target)
+        getattr(torch, device).synchronize()
+        seconds, tokens = time.perf_counter() - start, sum(int((batch["target"] != PAD).sum()) for batch in batches)
+        return {
+            "Target tokens/s": tokens / seconds,
+            "Compile, s": capture_seconds if graphed else None,
+            "Peak MiB": torch.cuda.max_memory_allocated() / 2**20 if on_gpu else None,
+            "Backend": precision,
+        }
+
+    return measure
 
 
 def _graphs(step: Callable[..., None], tensors: Sequence[list[Tensor]]) -> Callable[..., None]:

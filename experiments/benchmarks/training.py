@@ -8,79 +8,121 @@ Two CPU cores take about three minutes.
 
 import importlib.util
 import os
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from experiments.benchmarks import measure
+from experiments.benchmarks import measure, processes
 from gru_research import Config, preset, train
 from gru_research.core.runtime import keep_freed_memory
 from gru_research.data.batches import Batches
 from gru_research.data.corpus import load_corpus
 
-
-def through_train(config: Config) -> dict[str, Any]:
-    """One run's own account of its speed."""
-    with tempfile.TemporaryDirectory() as workdir:
-        results = train(config.override({"decode.dictionary": False, "train.valid_every": 0}), workdir)
-    return {
-        "Target tokens/s": results["target_tokens_per_second"],
-        "Compile, s": results["compile_seconds"],
-        "Peak MiB": results["step_memory_bytes"] / 2**20,
-        "Backend": results["backend"],
-    }
+Row = dict[str, Any]
+SPEED = "Target tokens/s"
+# Steps on a CPU and on a GPU, where they are four epochs. PyTorch without a graph takes the first few of them.
+STEPS, EAGER_STEPS = {False: 48, True: 912}, 48
 
 
-def _peers(config: Config, on_gpu: bool) -> Iterator[dict[str, Any]]:
+class Peer(NamedTuple):
+    """One way to run the PyTorch twin."""
+
+    precision: str
+    random: bool = False
+    graphed: bool = False
+
+
+def _config() -> Config:
+    stem = Path(os.environ["GRU_RESEARCH_DATA"], "multi30k/tok/train.lc.norm.tok")
+    files = {"data.train_source": f"{stem}.en.gz", "data.train_target": f"{stem}.de.gz", "data.holdout": 0}
+    quiet = {"decode.dictionary": False, "train.valid_every": 0}
+    return preset("benchmark").override(files | quiet | {"train.steps": STEPS[jax.default_backend() == "gpu"]})
+
+
+def _ours(config: Config) -> Callable[[], Row]:
+    """A first run compiles, and a second gives its own account of its speed."""
+
+    def run(steps: int) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as workdir:
+            return train(config.override({"train.steps": steps}), workdir)
+
+    compile_seconds = run(min(config.train.steps, STEPS[True] // 4))["compile_seconds"]
+
+    def again() -> Row:
+        results = run(config.train.steps)
+        return {
+            SPEED: results["target_tokens_per_second"],
+            "Compile, s": compile_seconds,
+            "Peak MiB": results["step_memory_bytes"] / 2**20,
+            "Backend": results["backend"],
+        }
+
+    return again
+
+
+def _peer(config: Config, peer: Peer) -> Callable[[], Row]:
     from experiments.benchmarks import torch_twin  # PyTorch is an optional extra.
 
-    corpus, steps = load_corpus(config.data), range(config.train.steps)
+    corpus, steps = load_corpus(config.data), range(config.train.steps if peer.graphed else EAGER_STEPS)
     pairs, rows, rng = corpus.train, config.data.batch_size, np.random.default_rng(0)
-    bucketed = list(map(Batches(pairs, config.data, config.seed).at, steps))
-    chosen = [rng.choice(len(pairs), rows, replace=False) for _ in steps[: len(steps) // 2]]
-    random = [
-        pairs.batch(i, (rows, pairs.source.lengths[i].max() + 1, pairs.target.lengths[i].max() + 1)) for i in chosen
-    ]
+    if peer.random:
+        chosen = [rng.choice(len(pairs), rows, replace=False) for _ in steps[: len(steps) // 2]]
+        longest = [(pairs.source.lengths[i].max() + 1, pairs.target.lengths[i].max() + 1) for i in chosen]
+        batches = [pairs.batch(i, (rows, *lengths)) for i, lengths in zip(chosen, longest, strict=True)]
+    else:
+        batches = list(map(Batches(pairs, config.data, config.seed).at, steps))
     sizes = (*map(len, corpus.vocabularies), config.model.embedding_size, config.model.hidden_size)
-    systems = [("random batches", random, False), ("our batches", bucketed, False)]
-    for name, batches, graphed in systems + [("our batches, in a CUDA graph", bucketed, True)] * on_gpu:
-        precisions = ("float32", "float16", "bfloat16") if on_gpu else ("float32",)
-        found = [{**torch_twin.measure(sizes, batches, each, graphed), "Backend": each} for each in precisions]
-        yield {"System": f"PyTorch, {name}", **max(found, key=lambda row: row["Target tokens/s"])}
+    return torch_twin.prepare(sizes, batches, peer.precision, peer.graphed)
+
+
+def prepare(system: Peer | dict[str, Any]) -> Callable[[], Row]:
+    """All systems get the same allocator settings, and compile afresh."""
+    keep_freed_memory()
+    jax.config.update("jax_enable_compilation_cache", False)
+    return _peer(_config(), system) if isinstance(system, Peer) else _ours(_config().override(system))
+
+
+def _systems(on_gpu: bool) -> list[tuple[str, Peer | dict[str, Any]]]:
+    ours = {"Ours, attention inside the loop": {}, "Ours, attention after the stack": {"model.attention": "after"}}
+    if on_gpu:
+        ours |= {f"{name}, scan": changes | {"model.backend": "scan"} for name, changes in ours.items()}
+    ways = {"random batches": {"random": True}, "our batches": {}}
+    ways |= {"our batches, in a CUDA graph": {"graphed": True}} if on_gpu else {}
+    precisions = ("float32", "float16", "bfloat16") if on_gpu else ("float32",)
+    peers = [(f"PyTorch, {name}", Peer(each, **way)) for name, way in ways.items() for each in precisions]
+    return [*ours.items(), *(peers if importlib.util.find_spec("torch") else ())]
 
 
 def main() -> None:
-    """Runs every system, one after the other. All get the same allocator settings, and compile afresh."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    keep_freed_memory()
-    jax.config.update("jax_enable_compilation_cache", False)
-    on_gpu, stem = (
-        jax.default_backend() == "gpu",
-        Path(os.environ["GRU_RESEARCH_DATA"], "multi30k/tok/train.lc.norm.tok"),
-    )
-    files = {"data.train_source": f"{stem}.en.gz", "data.train_target": f"{stem}.de.gz", "data.holdout": 0}
-    config = preset("benchmark").override(files | {"train.steps": 1000 if on_gpu else 48})
-    variants = {"Ours, attention inside the loop": {}, "Ours, attention after the stack": {"model.attention": "after"}}
-    if on_gpu:
-        variants |= {f"{name}, scan": changes | {"model.backend": "scan"} for name, changes in variants.items()}
-    rows = [{"System": name, **through_train(config.override(changes))} for name, changes in variants.items()]
-    packages = ["jax", "flax"]
-    if importlib.util.find_spec("torch"):
-        rows += _peers(config, on_gpu)
-        packages.append("torch")
-    for row in rows:
-        row["First row's speed-up"] = rows[0]["Target tokens/s"] / row["Target tokens/s"]
+    """Times every system, one after the other, and keeps each at its best precision."""
+    processes.share_the_gpu()
+    on_gpu, workers, best = jax.default_backend() == "gpu", processes.default_workers(), dict[str, Row]()
+    names, systems = zip(*_systems(on_gpu), strict=True)
+    for name, row in zip(names, processes.measure_apart(prepare, systems, workers, timeout=1200), strict=True):
+        if isinstance(row, processes.Failure):
+            sys.exit(f"{name}: {row.reason}")
+        print(name, row, file=sys.stderr)
+        best[name] = max(row, best.get(name, row), key=lambda row: row[SPEED])
+    rows = [
+        {"System": name, **row, "First row's speed-up": best[names[0]][SPEED] / row[SPEED]}
+        for name, row in best.items()
+    ]
     plot = measure.result_path("training", ".png")
     measure.plot_bars(
-        plot, {row["System"]: {"training": row["Target tokens/s"]} for row in rows}, "target tokens/s", log=False
+        plot, {name: {"training": row[SPEED]} for name, row in best.items()}, "target tokens/s", log=False
     )
+    packages = ["jax", "flax", *(["torch"] if isinstance(systems[-1], Peer) else [])]
     note = measure.provenance("python -m experiments.benchmarks.training", packages)
-    text = f"# Training speed\n\n{note} {config.train.steps} steps on Multi30k (Elliott et al. 2016).\n\n"
-    text += f"{measure.markdown_table(rows)}\n\n![Training speed]({plot.name})\n"
+    text = (
+        f"# Training speed\n\n{note} {STEPS[on_gpu]} steps on Multi30k (Elliott et al. 2016); PyTorch without a graph "
+        f"takes {EAGER_STEPS}, or half as many random batches. {min(workers, len(systems))} compiled at a time."
+        f"\n\n{measure.markdown_table(rows)}\n\n![Training speed]({plot.name})\n"
+    )
     measure.result_path("training", ".md").write_text(text)
     print(text)
 

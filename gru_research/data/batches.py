@@ -29,6 +29,11 @@ class Batches:
         shape, indices = self.schedule.at(step)
         return self.pairs.batch(indices, shape)
 
+    def examples(self, steps: range) -> list[Batch]:
+        """A batch of each shape that occurs in the first epoch's worth of `steps`."""
+        slots = dict(map(self.schedule.at, steps[: self.steps_per_epoch]))
+        return [self.pairs.batch(indices, shape) for shape, indices in slots.items()]
+
 
 def evaluation_batches(
     split: TextPairs, source_vocabulary: Vocabulary, target_vocabulary: Vocabulary, batch_size: int

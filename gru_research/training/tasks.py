@@ -69,6 +69,10 @@ class Task(abc.ABC):
     def conclude(self, params: Params, directory: RunDirectory) -> dict[str, Any]:
         """The entries of `results.json` for the best parameters."""
 
+    def examples(self, steps: range) -> list[Batch]:
+        """A batch of each shape that these steps are known to need."""
+        return []
+
     def store(self, directory: RunDirectory) -> None:  # noqa: B027
         """Writes what a new run needs in order to be opened without its data."""
 
@@ -103,6 +107,9 @@ class Translation(Task):
 
     def batch(self, step: int) -> tuple[Partition | None, Batch]:
         return self.partitions.at(step) if self.partitions else (None, self.batches.at(step))
+
+    def examples(self, steps: range) -> list[Batch]:
+        return [] if self.partitions else self.batches.examples(steps)
 
     def store(self, directory: RunDirectory) -> None:
         directory.save_vocabularies(self.corpus.vocabularies)

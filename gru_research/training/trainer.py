@@ -94,6 +94,11 @@ class _Loop:
         self.numbers = jax.tree.map(jnp.asarray, numbers)
         self.working_set = WorkingSet(self.blueprint.mesh)
         self.outcomes: dict[Run, Outcome] = {}
+        examples = self.runs[0].task.examples(range(self.step, self.config.train.steps))
+        self._upcoming = [self._placed([batch] * len(self.runs)) for batch in examples]
+
+    def _placed(self, batches: list[Any]) -> Any:
+        return place_batch(self._joined(batches), self.blueprint.mesh)
 
     def _joined(self, trees: list[Any]) -> Any:
         return jax.tree.map(lambda *x: np.stack(x), *trees) if self.update.packed else trees[0]
@@ -135,13 +140,10 @@ class _Loop:
         train, compiling = self.config.train, 0.0
         before, start = np.array(self.state.window["weight"]), time.perf_counter()
         while True:
-            batch = place_batch(self._joined(self._batch(self.runs, self.step)), self.blueprint.mesh)
-            program, seconds = self.update.compile(self.state, batch, self.numbers)
-            self.state, self.step, compiling = (
-                program(self.state, batch, self.numbers),
-                self.step + 1,
-                compiling + seconds,
-            )
+            batch = self._placed(self._batch(self.runs, self.step))
+            program, seconds = self.update.compile(self.state, [batch, *self._upcoming], self.numbers)
+            self.state, self._upcoming = program(self.state, batch, self.numbers), []
+            self.step, compiling = self.step + 1, compiling + seconds
             report(self.step, None)
             stop = interrupts.requested(self.step)
             intervals = (train.log_every, train.valid_every, train.checkpoint_every, train.steps)

@@ -1,8 +1,10 @@
 """The compiled training step. It keeps its own statistics and stops itself on a NaN, so the host need not watch."""
 
+import concurrent.futures
 import dataclasses
 import functools
 import json
+import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,10 +18,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from gru_research.core.mesh import DATA, on_each_device
 from gru_research.core.noise import Dropout, Rate, is_off
 from gru_research.models.blueprint import Blueprint, Params, layer_of
-from gru_research.models.seq2seq import Batch
+from gru_research.models.seq2seq import Batch, vocabulary_side
 from gru_research.recurrence.backends import Choice, record_backends
 from gru_research.training.architecture import training_dropout
 from gru_research.training.config import Config
+
+_ROW = 1024
 
 
 class State(NamedTuple):
@@ -42,6 +46,11 @@ def numbers_of(config: Config) -> dict[str, np.generic]:
     """The settings that enter the step as arguments, so that runs which differ only in them share it."""
     floats = {key: np.float32(value) for key, value in config.flat("number").items() if isinstance(value, float)}
     return {**floats, "seed": np.uint32(config.seed)}
+
+
+def shape_of(batch: Batch) -> tuple[Any, ...]:
+    """Batches of one shape share a program."""
+    return tuple(batch[name].shape for name in sorted(batch))
 
 
 def step_dropout(config: Config, numbers: Mapping[str, Any], step: Array, first_row: Array | int = 0) -> Dropout:
@@ -121,6 +130,20 @@ class Update:
         loss, pull_back = jax.vjp(lambda params: self.blueprint.bind(params).loss(batch, dropout, smoothing), params)
         return total(loss), weight, total(pull_back(1 / weight)[0])
 
+    def _squared_norms(self, gradients: Params) -> Array:
+        """For each layer. All but the tables of words are summed as one array, since on a GPU each sum is a launch."""
+        tables = [name for name in gradients if vocabulary_side(name)]
+        rows = {
+            name: jnp.pad(g.ravel(), (0, -g.size % _ROW)).reshape(-1, _ROW)
+            for name, g in gradients.items()
+            if name not in tables
+        }
+        sums = [jnp.vdot(gradients[name], gradients[name])[None] for name in tables]
+        sums.append(jnp.square(jnp.concatenate(list(rows.values()))).sum(1))
+        layers = [self.layers.index(layer_of(name)) for name in (*tables, *rows)]
+        owners = np.repeat(layers, [1] * len(tables) + [len(x) for x in rows.values()])
+        return jnp.where(owners == np.arange(len(self.layers))[:, None], jnp.concatenate(sums)[None], 0).sum(1)
+
     def step(self, state: State, batch: Batch, numbers: dict[str, Rate]) -> State:
         """One update of one run."""
         specs, whole, copies = self.blueprint.specs, PartitionSpec(), dict(state.copies)
@@ -130,9 +153,7 @@ class Update:
         )(params, batch, numbers, state.step)
         numbers = numbers | self._off
 
-        squares = jnp.stack(
-            [sum(jnp.vdot(g, g) for name, g in gradients.items() if layer_of(name) == layer) for layer in self.layers]
-        )
+        squares = self._squared_norms(gradients)
         norm, most = jnp.sqrt(squares.sum()), numbers["optimizer.clip_norm"]
         clipped = (most > 0) & (norm > most)
         gradients = jax.tree.map(functools.partial(jnp.multiply, jnp.where(clipped, most / norm, 1)), gradients)
@@ -151,17 +172,25 @@ class Update:
         )
         return jax.tree.map(functools.partial(jnp.where, failed), state._replace(failed=failed), new)
 
-    def compile(self, state: State, batch: Batch, numbers: dict[str, Any]) -> tuple[Any, float]:
-        """The program for this batch's shape, and the seconds that were spent compiling it just now."""
-        key, programs = tuple(x.shape for x in batch.values()), self.programs
-        if key in programs.steps:
-            return programs.steps[key], 0.0
+    def compile(self, state: State, batches: Sequence[Batch], numbers: dict[str, Any]) -> tuple[Any, float]:
+        """The program for the first batch's shape, and the seconds that were spent compiling just now.
+
+        The shapes of the other batches are compiled at the same time, on other cores.
+        """
+        programs, shaped = self.programs, {shape_of(batch): batch for batch in batches}
+        missing = {key: batch for key, batch in shaped.items() if key not in programs.steps}
+        if not missing:
+            return programs.steps[shape_of(batches[0])], 0.0
         jax.block_until_ready(state)
         start, shardings = time.perf_counter(), jax.tree.map(lambda x: x.sharding, state)
         step = jax.jit(jax.vmap(self.step) if self.packed else self.step, donate_argnums=0, out_shardings=shardings)
-        with record_backends() as choices:
-            programs.steps[key] = step.lower(state, batch, numbers).compile()
+        # Hosts tune a GPU program together, so they must all compile in one order.
+        threads = os.cpu_count() if jax.process_count() == 1 else 1
+        with record_backends() as choices, concurrent.futures.ThreadPoolExecutor(threads) as pool:
+            started = {key: pool.submit(step.lower(state, batch, numbers).compile) for key, batch in missing.items()}
         programs.backends += [choice for choice in choices if choice not in programs.backends]
-        memory = programs.steps[key].memory_analysis()
-        programs.peak_bytes = max(programs.peak_bytes, memory.argument_size_in_bytes + memory.temp_size_in_bytes)
-        return programs.steps[key], time.perf_counter() - start
+        for key, compiling in started.items():
+            programs.steps[key] = compiling.result()
+            memory = programs.steps[key].memory_analysis()
+            programs.peak_bytes = max(programs.peak_bytes, memory.argument_size_in_bytes + memory.temp_size_in_bytes)
+        return programs.steps[shape_of(batches[0])], time.perf_counter() - start
