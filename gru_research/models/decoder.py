@@ -18,8 +18,8 @@ from gru_research.models.config import ModelConfig
 from gru_research.models.decoder_step import Carry, DecoderStep, Features, Masks, scaled
 from gru_research.models.recurrent import Recurrent, trainable, values
 from gru_research.recurrence import backends
-from gru_research.recurrence.links import Wiring, directly
-from gru_research.recurrence.step import Loop, horizontal_dropout, loop_weights, pieces, project
+from gru_research.recurrence.links import Wiring, directly, pieces
+from gru_research.recurrence.step import Loop, horizontal_dropout, loop_weights, project
 
 
 class Decoder(nnx.Module):
@@ -111,7 +111,7 @@ class Decoder(nnx.Module):
         """One word: the new carry, the vectors for the output layer, and the attention if there is any."""
         projected = pieces(self._project(embedded), self.stack.hidden_size)
         inputs = jax.tree.map(lambda x: x[0], (projected, self._masks(embedded, dropout)))
-        links, seen = directly(wiring, self.dtype)
+        links, seen = directly(wiring, self.stack.hidden_size, self.dtype)
         return *self.recurrence.whole(links, carry, *inputs), seen[0] if seen else None
 
     def loop(self, wiring: Wiring, carry: Carry, embedded: Float[Array, "T B D"], dropout: Dropout) -> Loop:
@@ -145,7 +145,7 @@ class Decoder(nnx.Module):
                 return features.swapaxes(0, 1), attention
         else:
             features = Features(self.stack(embedded, initial_state=carry.states, dropout=dropout).outputs, None)
-        links, seen = directly(wiring, self.dtype)
+        links, seen = directly(wiring, self.stack.hidden_size, self.dtype)
         features, scale = jax.tree.map(by_sentence, (features, self._masks(embedded, dropout).scales["output"]))
         output = scaled(self.recurrence.read_out(links, features), scale)
         return output.reshape(rows, steps, -1), seen[0] if seen else attention

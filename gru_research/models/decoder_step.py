@@ -11,9 +11,8 @@ from gru_research.cells.definition import Cell
 from gru_research.cells.layout import State
 from gru_research.core.numerics import standardise, widen
 from gru_research.models.config import Place, Score
-from gru_research.recurrence.deferred import kept
-from gru_research.recurrence.links import Links
-from gru_research.recurrence.step import Controls, advance_joined, pieces
+from gru_research.recurrence.links import Links, pieces
+from gru_research.recurrence.step import Controls, advance_joined
 
 
 class Carry(NamedTuple):
@@ -80,7 +79,7 @@ class DecoderStep:
         units = carry.states[0][0].shape[-1]
 
         def added(name: str, operand: Array, parts: list[Array]) -> list[Array]:
-            return [kept(a) + b for a, b in zip(pieces(links.multiply(name, operand), units), parts, strict=True)]
+            return [a + b for a, b in zip(pieces(links.multiply(name, operand), units), parts, strict=True)]
 
         def advance(name: str, state: State, below: Array | None) -> State:
             inputs = projected

@@ -15,7 +15,8 @@ from gru_research.cells.definition import Cell
 from gru_research.cells.gates import Gates
 from gru_research.cells.parameters import CellParams, join
 from gru_research.models.recurrent import Runner
-from gru_research.recurrence.step import Inputs, Loop, Observer, Unrolled, advance_joined, pieces
+from gru_research.recurrence.links import pieces
+from gru_research.recurrence.step import Inputs, Loop, Observer, Unrolled, advance_joined
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["recurrent", "vectors"], meta_fields=["cell"])

@@ -11,29 +11,57 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.ad_checkpoint import checkpoint_name
+from jax import Array, lax, tree
 
-Operation = Callable[[Any, Array], Array]
-Apply = Callable[[str, Array], Array]
-Step = Callable[[Apply, Any, Any, Any], tuple[Any, Any]]
+Operation = Callable[[Any, Array], Any]
+Apply = Callable[[str, Array], Any]
+Step = Callable[[Apply, Any, Any, tuple[Any, Any]], tuple[Any, Any]]
 
 # Steps in one trip of the compiled loop. On a GPU each trip costs a launch; on a CPU unrolling gains nothing.
 UNROLL = {"cpu": 1, "gpu": 8, "tpu": 4}
 
 
-def kept(x: Array) -> Array:
-    """Marks a value inside a step as worth keeping for the backward pass, as the results of operations are."""
-    return checkpoint_name(x, "product")
-
-
 @jax.custom_jvp
-def _marked(value: Array, marker: Array) -> Array:
-    """`value`, whose cotangent also goes to `marker`. The marker is never read, so it costs nothing going forward."""
+def _marked(value: Array, computed: Array, marker: Array) -> Array:
+    """`value`, whose cotangent goes to the other two. They are never read, so they cost nothing."""
     return value
 
 
-_marked.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))
+_marked.defjvp(lambda primals, tangents: (primals[0], tangents[1] + tangents[2]))
+
+
+def _floats(values: Any) -> Any:
+    """A tree without the arrays that have no gradient."""
+    return tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, values)
+
+
+def _scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
+    return lax.scan(body, carry, xs, reverse=reverse, unroll=UNROLL.get(jax.default_backend(), 1))
+
+
+def _recycling_scan(body: Callable[[Any, Any], Any], carry: Any, xs: tuple[Any, Any], reverse: bool) -> tuple[Any, Any]:
+    """A scan over pairs that yields pairs, whose first parts are alike. On a CPU the new one overwrites the old.
+
+    There, faulting in the pages of a new array takes longer than the arithmetic that fills it.
+    """
+    if jax.default_backend() != "cpu":
+        return _scan(body, carry, xs, reverse)
+    spent, others = xs
+    steps = len(tree.leaves(spent)[0])
+
+    def read(arrays: Any, time: Array | int) -> Any:
+        return tree.map(lambda x: lax.dynamic_index_in_dim(x, time, keepdims=False), arrays)
+
+    def in_place(loop: tuple[Any, Any, Any], x: tuple[Array, Any]) -> tuple[Any, Any]:
+        (carry, arrays, current), (time, other) = loop, x
+        carry, (new, y) = body(carry, (current, other))
+        arrays = tree.map(lambda array, row: lax.dynamic_update_index_in_dim(array, row, time, 0), arrays, new)
+        # Reading ahead leaves an update as its array's only reader. With another, XLA copies the whole array.
+        return (carry, arrays, read(arrays, time - 1 if reverse else time + 1)), y
+
+    start = (carry, spent, read(spent, steps - 1 if reverse else 0))
+    (carry, recycled, _), ys = _scan(in_place, start, (jnp.arange(steps), others), reverse)
+    return carry, (recycled, ys)
 
 
 def deferred_scan(
@@ -42,7 +70,7 @@ def deferred_scan(
     weights: Mapping[str, Any],
     constants: Any,
     carry: Any,
-    xs: Any,
+    xs: tuple[Any, Any],
     *,
     reverse: bool = False,
     remat: bool = False,
@@ -52,56 +80,65 @@ def deferred_scan(
     Args:
         step: Calls `apply(name, operand)`, at most once a name, for `operations[name](weights[name], operand)`.
             It must take every traced value as an argument.
-        operations: The functions whose weight gradients are deferred. They also take the operands of all steps,
-            stacked on a leading axis.
+        operations: The functions whose results are kept, and whose weight gradients are deferred. They also take
+            the operands of all steps, stacked on a leading axis.
         weights: The weights of each operation.
         constants: Small values that every step uses. Their gradients are summed inside the loop.
         carry: The initial carry.
-        xs: Arrays with a leading time axis.
+        xs: Inputs, which are floats, and controls. All have a leading time axis.
         reverse: Whether to run from the last step to the first.
         remat: Whether the backward pass computes the operations again. Gates are always computed again.
     """
-    scan = functools.partial(lax.scan, reverse=reverse, unroll=UNROLL.get(jax.default_backend(), 1))
-    policy = jax.checkpoint_policies.save_only_these_names(*(() if remat else ("product",)))
-
-    def recorded(weights: Any, constants: Any, carry: Any, x: Any, markers: Any) -> tuple[Any, Any]:
-        operands, products = {}, {}
-
-        def apply(name: str, operand: Array) -> Array:
-            assert name not in operands, f"{name} is applied twice in a step"
-            operands[name] = operand
-            products[name] = product = kept(operations[name](weights[name], operand))
-            return product if markers is None else _marked(product, markers[name])
-
-        carry, y = step(apply, constants, carry, x)
-        return carry, (y, operands, products if markers is None else None)
-
-    @jax.custom_vjp
-    def run(weights: Any, constants: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
-        return scan(functools.partial(step, lambda name, x: operations[name](weights[name], x), constants), carry, xs)
 
     def forward(weights: Any, constants: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
-        steps = len(jax.tree.leaves(xs)[0])
-        # This step is never computed. It gives each marker its product's type, sharding included.
-        products = recorded(weights, constants, carry, jax.tree.map(lambda a: a[0], xs), None)[1][2]
-        markers = jax.tree.map(lambda a: lax.broadcast(jnp.zeros_like(a), (steps,)), products)
+        # An operand that is part of the carry is stored once.
+        places: dict[str, int] = {}
 
-        def marked_scan(constants: Any, carry: Any, xs: Any, markers: Any) -> tuple[Any, Any]:
-            body = jax.checkpoint(lambda c, x: recorded(weights, constants, c, *x), prevent_cse=False, policy=policy)
-            carry, (ys, operands, _) = scan(body, carry, (xs, markers))
-            return (carry, ys), operands
+        def body(carry: Any, x: Any) -> tuple[Any, Any]:
+            operands, results = {}, {}
 
-        result, pull_back, operands = jax.vjp(marked_scan, constants, carry, xs, markers, has_aux=True)
-        return result, (pull_back, weights, operands)
+            def apply(name: str, operand: Array) -> Any:
+                assert name not in results, f"{name} is applied twice in a step"
+                places.update((name, k) for k, leaf in enumerate(tree.leaves(carry)) if leaf is operand)
+                operands[name] = None if name in places else operand
+                results[name] = operations[name](weights[name], operand)
+                return results[name]
+
+            new, y = step(apply, constants, carry, x)
+            return new, (y, carry, operands, {} if remat else results)
+
+        carry, (ys, carries, operands, results) = _scan(body, carry, xs, reverse)
+        operands |= {name: tree.leaves(carries)[k] for name, k in places.items()}
+        return (carry, ys), (weights, constants, xs, carries, operands, results)
 
     def backward(saved: Any, cotangent: Any) -> tuple[Any, ...]:
-        pull_back, weights, operands = saved
-        *others, d_products = pull_back(cotangent)
+        weights, constants, (inputs, controls), carries, operands, results = saved
 
-        def all_steps(weights: Any) -> dict[str, Array]:
+        def operate(operands: dict[str, Array], weights: Any) -> dict[str, Any]:
             return {name: operations[name](weights[name], x) for name, x in operands.items()}
 
-        return (*jax.vjp(all_steps, weights)[1](d_products), *others)
+        def again(constants: Any, carry: Any, x: Any, markers: dict[str, Any]) -> tuple[Any, Any]:
+            def apply(name: str, operand: Array) -> Any:
+                computed = operations[name](weights[name], operand)
+                return tree.map(_marked, computed if remat else markers[name], computed, markers[name])
 
+            return step(apply, constants, carry, x)
+
+        def body(sums: tuple[Any, Any], x: Any) -> tuple[Any, Any]:
+            (d_constants, d_carry), ((inputs, results), (controls, carry, d_y)) = sums, x
+            # With no results kept, this gives each marker its type, sharding included, and is never computed.
+            markers = operate(tree.map(lambda x: x[0], operands), weights) if remat else results
+            pull_back = jax.vjp(again, constants, carry, (inputs, controls), markers)[1]
+            d_step, d_carry, (d_inputs, d_controls), d_results = _floats(pull_back((d_carry, d_y)))
+            d_kept, d_others = ({}, d_results) if remat else (d_results, {})
+            return (tree.map(jnp.add, d_constants, d_step), d_carry), ((d_inputs, d_kept), (d_controls, d_others))
+
+        start = (tree.map(jnp.zeros_like, _floats(constants)), cotangent[0])
+        over = ((inputs, results), (controls, carries, cotangent[1]))
+        sums, ((d_inputs, d_kept), (d_controls, d_others)) = _recycling_scan(body, start, over, not reverse)
+        (d_weights,) = jax.vjp(functools.partial(operate, operands), weights)[1](d_kept | d_others)
+        return d_weights, *sums, (d_inputs, d_controls)
+
+    run: Any = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
     run.defvjp(forward, backward)
     return run(dict(weights), constants, carry, xs)

@@ -1,5 +1,6 @@
 """How a step reaches its weights and its source. Each backend hands it these links in its own way."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
 from gru_research.core.numerics import matmul, widen
-from gru_research.recurrence.deferred import Apply, Operation, kept
+from gru_research.recurrence.deferred import Apply, Operation
 
 # The score of a masked position. It is finite, so that a row of padding attends evenly.
 MASKED = -1e9
@@ -59,8 +60,21 @@ def score_terms(keys: Array, query: Array, vector: Array | None) -> Array:
     return keys * query if vector is None else vector * jnp.tanh(keys + query)
 
 
-def _product(matrix: Array, operand: Array) -> Array:
-    return matmul(operand, matrix, matrix.dtype)
+def pieces(joined: Array, units: int) -> list[Array]:
+    """An array of gates side by side, in the pieces in which a scan should hold it.
+
+    XLA's CPU backend does not vectorise a loop that slices gates out of a time step's slice, so there each gate is
+    an array of its own. On an accelerator, fewer arrays mean fewer kernels.
+    """
+    gates, rest = divmod(joined.shape[-1], units)
+    return jnp.split(joined, gates, axis=-1) if jax.default_backend() == "cpu" and not rest else [joined]
+
+
+def _product(units: int, matrix: Array, operand: Float[Array, "*T N H"]) -> list[Array]:
+    # A step makes one product. The gradient of all steps makes one for each piece, which spares joining them.
+    if operand.ndim == 2:
+        return pieces(matmul(operand, matrix, matrix.dtype), units)
+    return [matmul(operand, piece, matrix.dtype) for piece in pieces(matrix, units)]
 
 
 def _dot(keys: Float[Array, "B S H"], query: Float[Array, "*T B Q H"]) -> Float[Array, "*T B Q S"]:
@@ -72,17 +86,18 @@ def mix(values: Float[Array, "B S W"], weights: Float[Array, "*T B Q S"]) -> Flo
     return jnp.einsum("...bqs,bsw->...bqw", weights, values)
 
 
-def deferrable(wiring: Wiring) -> tuple[dict[str, Operation], dict[str, Array], dict[str, Any]]:
+def deferrable(wiring: Wiring, units: int) -> tuple[dict[str, Operation], dict[str, Any], dict[str, Any]]:
     """The operations, weights and constants of `deferred_scan`."""
-    weights = {f"matrix {key}": matrix for key, matrix in wiring.matrices.items()}
-    operations: dict[str, Operation] = dict.fromkeys(weights, _product)
+    weights: dict[str, Any] = {f"matrix {key}": matrix for key, matrix in wiring.matrices.items()}
+    operations: dict[str, Operation] = dict.fromkeys(weights, functools.partial(_product, units))
     constants = {"vectors": wiring.vectors}
     if memory := wiring.memory:
         operations["context"], weights["context"], constants["mask"] = mix, memory.values, memory.mask
         if memory.vector is None:
             operations["scores"], weights["scores"] = _dot, memory.keys
         else:
-            # Not deferred: their gradient is no matrix product, and a CPU would hold a `[T, B, S, H]` array for it.
+            # Only kept: their gradient is no matrix product, and a CPU would hold a `[T, B, S, H]` array to defer it.
+            operations["scores"], weights["scores"] = (lambda _, scores: scores), None
             constants |= {"keys": widen(memory.keys), "vector": memory.vector}
     return operations, weights, constants
 
@@ -96,16 +111,19 @@ def linked(apply: Apply, constants: Mapping[str, Any], dtype: DTypeLike) -> tupl
         query = queries.astype(dtype).reshape(len(mask), -1, queries.shape[-1])
         if "keys" in constants:
             terms = score_terms(constants["keys"][:, None], widen(query)[:, :, None], constants["vector"][None, None])
-            scores = kept(terms.sum(-1))
+            scores = apply("scores", terms.sum(-1))
         else:
             scores = apply("scores", query)
         seen.append(jax.nn.softmax(jnp.where(mask[:, None], scores, MASKED)))
         return widen(apply("context", seen[0].astype(dtype))).reshape(len(queries), -1)
 
-    return Links(lambda key, x: apply(f"matrix {key}", x.astype(dtype)), attend, constants["vectors"]), seen
+    def multiply(key: Any, operand: Array) -> Array:
+        return jnp.concatenate(apply(f"matrix {key}", operand.astype(dtype)), axis=-1)
+
+    return Links(multiply, attend, constants["vectors"]), seen
 
 
-def directly(wiring: Wiring, dtype: DTypeLike) -> tuple[Links, list[Array]]:
+def directly(wiring: Wiring, units: int, dtype: DTypeLike) -> tuple[Links, list[Array]]:
     """`linked`, outside `deferred_scan`."""
-    operations, weights, constants = deferrable(wiring)
+    operations, weights, constants = deferrable(wiring, units)
     return linked(lambda name, operand: operations[name](weights[name], operand), constants, dtype)

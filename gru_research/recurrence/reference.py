@@ -15,7 +15,7 @@ def run(step: Step, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
     """Unrolls one direction."""
 
     def body(state: Any, x: Inputs) -> tuple[Any, Any]:
-        return scanned_step(step, *directly(loop.wiring, loop.projected.dtype), state, x)
+        return scanned_step(step, *directly(loop.wiring, loop.shape[1], loop.projected.dtype), state, x)
 
     state, outputs = lax.scan(
         jax.checkpoint(body, prevent_cse=False) if remat else body, loop.initial, loop.inputs(), reverse=reverse

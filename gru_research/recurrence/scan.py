@@ -19,6 +19,6 @@ def run(step: Step, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
         return scanned_step(step, *linked(apply, constants, dtype), state, x)
 
     state, outputs = deferred_scan(
-        body, *deferrable(loop.wiring), loop.initial, loop.inputs(), reverse=reverse, remat=remat
+        body, *deferrable(loop.wiring, loop.shape[1]), loop.initial, loop.inputs(), reverse=reverse, remat=remat
     )
     return Unrolled(outputs, state)

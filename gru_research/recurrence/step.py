@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
-from jax import Array, default_backend, lax, tree
+from jax import Array, lax, tree
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
@@ -14,8 +14,7 @@ from gru_research.cells.layout import State
 from gru_research.cells.parameters import CellParams, join
 from gru_research.core.noise import Dropout, is_off
 from gru_research.core.numerics import matmul
-from gru_research.recurrence.deferred import kept
-from gru_research.recurrence.links import Attended, Links, Memory, Wiring
+from gru_research.recurrence.links import Attended, Links, Memory, Wiring, pieces
 
 Observer = Callable[[str, Array, bool], Array]
 
@@ -149,15 +148,6 @@ def advance(
     return kept, jnp.where(controls.mask, new[0], 0)
 
 
-def pieces(joined: Array, units: int) -> list[Array]:
-    """An array of gates side by side, in the pieces in which a scan should hold it.
-
-    XLA's CPU backend does not vectorise a loop that slices gates out of a time step's slice, so there each gate is
-    an array of its own. On an accelerator, fewer arrays mean fewer kernels.
-    """
-    return jnp.split(joined, joined.shape[-1] // units, axis=-1) if default_backend() == "cpu" else [joined]
-
-
 def advance_joined(
     cell: Cell,
     state: State,
@@ -173,10 +163,8 @@ def advance_joined(
     def gates(parts: list[Array]) -> list[Array]:
         return [gate for part in parts for gate in jnp.split(part, part.shape[-1] // units, axis=-1)]
 
-    def multiply(k: int, operand: Array) -> list[Array]:
-        return gates([kept(part) for part in pieces(product(k, operand), units)])
-
-    return advance(cell, state, gates(tree.leaves(projected)), multiply, vectors, controls, observe)
+    inputs = gates(tree.leaves(projected))
+    return advance(cell, state, inputs, lambda k, x: gates([product(k, x)]), vectors, controls, observe)
 
 
 def take_step(step: Step, links: Links, state: Any, projected: list[Array], controls: Any) -> tuple[Any, Any]:

@@ -16,8 +16,8 @@ from jax import Array
 
 from gru_research.recurrence.fused.program import ATTEND, PRODUCT, Operation, Program, Slot, ancestors, schedule
 from gru_research.recurrence.fused.tracing import Trace, Unsupported, exchange, trace
-from gru_research.recurrence.links import Links, score_terms
-from gru_research.recurrence.step import Loop, Step, pieces, take_step
+from gru_research.recurrence.links import Links, pieces, score_terms
+from gru_research.recurrence.step import Loop, Step, take_step
 
 Arrays = dict[str, Array]
 
