@@ -23,7 +23,7 @@ class Buffer(NamedTuple):
 
 
 class Barriers(NamedTuple):
-    """`number` barriers, each of which opens once for every `arrivals` copies."""
+    """`number` barriers, each of which opens once for every `arrivals` copies or calls of `arrive`."""
 
     number: int = 1
     arrivals: int = 1
@@ -51,13 +51,16 @@ class Device(Protocol):
     peer: Index
     member: Index  # The block's place in its team.
 
+    def fork(self, first: Callable[[], None], second: Callable[[], None]) -> None:
+        """Runs the two at the same time, each in a warpgroup of its own."""
+
     def span(self, start: Index, size: int) -> Any:
         """A slice for `ref.at`."""
 
     def opaque(self, value: int) -> Index:
         """`value`, hidden from the optimiser, so that what is computed from it stays where it is written."""
 
-    def loop(self, count: int, body: Callable[[Index, Any], Any], carry: Any) -> Any:
+    def loop(self, count: Index, body: Callable[[Index, Any], Any], carry: Any) -> Any:
         """`carry = body(i, carry)` for each `i` below `count`."""
 
     def when(self, condition: Any, body: Callable[[], None]) -> None:
@@ -79,13 +82,19 @@ class Device(Protocol):
         """Orders plain accesses to shared memory before later copies."""
 
     def fence(self) -> None:
-        """Orders plain accesses to any memory before later copies."""
+        """Orders the plain writes to global memory that this block has acquired before later copies."""
 
     def fetch(self, source: Ref, destination: Ref, barrier: Ref) -> None:
         """Starts a copy from global to shared memory, which arrives at `barrier`."""
 
-    def share(self, tile: Tile, destination: Ref, barrier: Ref, member: int) -> None:
-        """Starts a write to a teammate's shared memory, which arrives at that block's `barrier`."""
+    def share(self, tile: Tile, destination: Ref, member: int) -> None:
+        """Starts a write of a float32 tile to a teammate's shared memory."""
+
+    def await_shares(self, tiles: int) -> None:
+        """Waits until so many shared tiles have come."""
+
+    def arrive(self, barrier: Ref) -> None:
+        """Arrives at a barrier, after this warpgroup's earlier reads and writes."""
 
     def await_barrier(self, barrier: Ref) -> None:
         """Waits for the barrier to open."""
@@ -109,7 +118,7 @@ class Device(Protocol):
         """Starts adding `left @ right.T`."""
 
     def await_products(self, unfinished: int) -> None:
-        """Waits for all but the latest `unfinished` products."""
+        """Waits, in the whole warpgroup, for all but the latest `unfinished` products."""
 
 
 Body = Callable[[Device, Mapping[str, Ref], Mapping[str, Ref], Mapping[str, Ref]], None]

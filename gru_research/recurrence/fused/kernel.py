@@ -1,7 +1,7 @@
 """The persistent kernel. It runs any pass, forward or backward, over a whole sequence in one launch."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 from gru_research.recurrence.fused import attention
 from gru_research.recurrence.fused.device import ROWS, Device, Index, Launcher, Ref, Tile
 from gru_research.recurrence.fused.job import Job
-from gru_research.recurrence.fused.meetings import Meetings
+from gru_research.recurrence.fused.meetings import Meetings, courier
 from gru_research.recurrence.fused.plan import Plan
 from gru_research.recurrence.fused.streams import Streams, Tiles
 
@@ -58,14 +58,17 @@ def _block(
 ) -> None:
     # Jobs beyond what is resident wait their turn in this loop, and never in the device's queue, where the
     # blocks that they share a job with would spin for them.
-    def one_round(turn: Index, _: None) -> None:
-        number = turn * plan.groups + device.group
-        device.when(number < plan.jobs, lambda: _run(Job(device, plan, reverse, number, scratch), inputs, outputs))
+    def every_job(role: Callable[[Job, Mapping[str, Ref], Mapping[str, Ref]], None]) -> None:
+        def one_round(turn: Index, _: None) -> None:
+            number = turn * plan.groups + device.group
+            device.when(number < plan.jobs, lambda: role(Job(device, plan, reverse, number, scratch), inputs, outputs))
 
-    device.loop(plan.rounds, one_round, None)
+        device.loop(plan.rounds, one_round, None)
+
+    device.fork(lambda: every_job(_compute), lambda: every_job(courier))
 
 
-def _run(job: Job, inputs: Mapping[str, Ref], outputs: Mapping[str, Ref]) -> None:
+def _compute(job: Job, inputs: Mapping[str, Ref], outputs: Mapping[str, Ref]) -> None:
     device, step, steps, shape = job.device, job.plan.step, job.plan.size.steps, (ROWS, job.plan.tiling.units)
     streams = Streams(job, inputs, outputs)
     streams.request(0)
@@ -74,30 +77,39 @@ def _run(job: Job, inputs: Mapping[str, Ref], outputs: Mapping[str, Ref]) -> Non
         for slots in (step.fixed, step.carried)
     )
     meetings = Meetings(job, inputs, outputs)
-    first = streams.swap({})
+
+    def prepare(arrived: Tiles) -> Tiles:
+        tiles = arrived | step.ahead.run(device, shape, fixed | arrived)
+        return {slot: tile for slot, tile in tiles.items() if slot in step.program.inputs}
+
+    first = prepare(streams.swap({}))
     streams.request(1)
 
     def one_step(i: Index, loop: tuple[Tiles, Tiles, Tiles]) -> tuple[Tiles, Tiles, Tiles]:
         carried, current, unsent = loop
         following: Tiles = {}
 
-        def start_copies() -> None:
+        def move_streams(*_: object) -> Tiles:
+            arrived = streams.swap(unsent)
             streams.request(i + 2)
             device.when(i > 0, lambda: streams.send(i - 1))
+            return device.lax.optimization_barrier(prepare(arrived))
 
-        def meet(index: int, operands: dict[str, list[Tile]]) -> dict[str, list[Tile]]:
-            # The streams use the two waits of the first meeting: for the other blocks, and for the operand,
-            # whose copies must not queue behind theirs.
-            meetings.publish(i, operands)
-            if index:
-                return meetings.collect(i, index, lambda: None)
-            following.update(streams.swap(unsent))
-            return meetings.collect(i, index, start_copies)
+        def turn_over() -> None:
+            # In a loop of one turn, or the compilers would move the work ahead down past the wait that it should fill.
+            once = device.lax.min(i + device.opaque(1), 1)
+            following.update(device.loop(once, move_streams, current))
+
+        def collect(index: int) -> dict[str, list[Tile]]:
+            # All that serves other steps is done while the blocks first meet.
+            if index == 0:
+                turn_over()
+            return meetings.collect(i, index)
 
         if not step.program.meetings:
-            following.update(streams.swap(unsent))
-            start_copies()
-        results = step.program.run(device, shape, fixed | carried | current, meet)
+            turn_over()
+        publish = functools.partial(meetings.publish, i)
+        results = step.program.run(device, shape, fixed | carried | current, publish, collect)
         written = {slot: results[slot].astype(dtype) for slot, dtype in step.written.items()}
         return {slot: results[slot] for slot in step.carried}, following, written
 

@@ -12,7 +12,7 @@ from jax.experimental.mosaic.gpu import utils as mosaic
 from jax.experimental.pallas import mosaic_gpu
 from jax.typing import DTypeLike
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import gpu, llvm
 
 from gru_research.recurrence.fused.device import POSITIONS, ROWS, Barriers, Body, Buffer, Grid, Index, Ref, Tile
 
@@ -21,7 +21,8 @@ plgpu: Any = mosaic_gpu
 
 # `plgpu.semaphore_wait` with a bound. A poll takes some hundreds of nanoseconds, so a block whose peers never start
 # fails the launch after about a minute. It counts polls, not time, so that being preempted does not count. One thread
-# polls but all trap: after a trap in a divergent branch, ptxas serialises the tensor core instructions.
+# polls but all trap: after a trap in a divergent branch, ptxas serialises the tensor core instructions. Pallas has
+# barriers 0 to 2.
 _BOUNDED_WAIT = """{
   .reg .pred late, again;
   .reg .u32 seen, polls;
@@ -36,9 +37,22 @@ poll:
   @again bra poll;
   fence.acquire.gpu;
 meet:
-  bar.red.or.pred late, 2, 128, late;
+  bar.red.or.pred late, 3, 128, late;
   @late trap;
 }"""
+
+# `plgpu.async_store_smem` arrives at the teammate's barrier for every tile, with a release that compiles to a
+# device-wide memory barrier. Here the receiver arrives instead, at a barrier that Pallas does not manage.
+_START_SHARING = "@$1 mbarrier.init.shared::cta.b64 [$0], 128; fence.mbarrier_init.release.cluster;"
+_AWAIT_SHARES = """{
+  .reg .b64 phase;
+  .reg .pred done;
+  mbarrier.arrive.expect_tx.shared::cta.b64 phase, [$0], $1;
+wait:
+  mbarrier.try_wait.shared::cta.b64 done, [$0], phase;
+  @!done bra wait;
+}"""
+_THREADS = 128
 
 
 def _assembly(text: str, constraints: str = "", *operands: Any) -> None:
@@ -49,18 +63,34 @@ def _instruction(text: str) -> None:
     plgpu.inline_mgpu()(lambda _: _assembly(text))()
 
 
+def _int32(value: int) -> Any:
+    return mosaic.c(value, ir.IntegerType.get_signless(32))
+
+
+def _shared_address(ref: Any) -> Any:
+    return llvm.ptrtoint(ir.IntegerType.get_signless(32), mosaic.memref_ptr(ref))
+
+
+def _leader() -> Any:
+    return mosaic.single_thread_predicate(mosaic.ThreadSubset.WARPGROUP)
+
+
+def _swizzled(swizzle: int, dtype: DTypeLike) -> tuple[Any, Any]:
+    return plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize)), plgpu.SwizzleTransform(swizzle)
+
+
 def _layout(shape: tuple[int, ...]) -> Any:
     """Every tile lies in registers as a product's result does, and its sides as the sums of one do."""
     return plgpu.Layout.WGMMA if len(shape) == 2 else plgpu.Layout.WGMMA.reduce(int(shape != (POSITIONS,)))
 
 
 class Hopper:
-    """A `Device` whose block is one warpgroup. Pallas makes its warps meet before each write, fetch and signal."""
+    """A `Device`. A warpgroup's warps meet only at barriers, and in `commit`, `await_sends` and `await_products`."""
 
     lax: Any = lax
 
-    def __init__(self, grid: Grid) -> None:
-        self.grid = grid
+    def __init__(self, grid: Grid, shares: Ref | None = None) -> None:
+        self.grid, self.shares = grid, shares
         self.group = lax.axis_index("fused_group")
         self.member = lax.axis_index("fused_member") if grid.team > 1 else 0
         self.peer = lax.axis_index("fused_team") * grid.team + self.member
@@ -68,6 +98,18 @@ class Hopper:
 
     def _allocate_counters(self) -> Ref:
         return pl.get_global(plgpu.SemaphoreType.REGULAR((self.grid.counters,)))
+
+    def fork(self, first: Callable[[], None], second: Callable[[], None]) -> None:
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+        def start_sharing(_: Any, barrier: Any) -> None:
+            _assembly(_START_SHARING, "r,b", _shared_address(barrier), _leader())
+
+        def prepared() -> None:
+            if self.shares is not None:
+                start_sharing(self.shares)
+            first()
+
+        lax.cond(lax.axis_index("fused_role") == 0, prepared, second)
 
     def span(self, start: Index, size: int) -> Any:
         return pl.ds(start, size)
@@ -81,7 +123,7 @@ class Hopper:
 
         return move()
 
-    def loop(self, count: int, body: Callable[[Index, Any], Any], carry: Any) -> Any:
+    def loop(self, count: Index, body: Callable[[Index, Any], Any], carry: Any) -> Any:
         return lax.fori_loop(0, count, body, carry)
 
     def when(self, condition: Any, body: Callable[[], None]) -> None:
@@ -103,16 +145,36 @@ class Hopper:
         plgpu.commit_smem()
 
     def fence(self) -> None:
-        _instruction("fence.proxy.async;")
+        # Without `.global` this compiles to a device-wide memory barrier.
+        _instruction("fence.proxy.async.global;")
 
     def fetch(self, source: Ref, destination: Ref, barrier: Ref) -> None:
         plgpu.copy_gmem_to_smem(source, destination, barrier)
 
-    def share(self, tile: Tile, destination: Ref, barrier: Ref, member: int) -> None:
-        # `barrier` must be a whole allocation: this function applies the index of a barrier array twice.
-        plgpu.async_store_smem(
-            tile, destination, barrier, cluster_idx=jnp.int32(member), cluster_dim="fused_member", optimized=False
+    def share(self, tile: Tile, destination: Ref, member: int) -> None:
+        swizzle = 4 * self.grid.units
+
+        @plgpu.inline_mgpu(
+            arg_types=(plgpu.Layout.WGMMA, plgpu.RefType(_swizzled(swizzle, tile.dtype)), plgpu.RefType())
         )
+        def store(context: Any, values: Any, inbox: Any, word: Any) -> None:
+            barrier = mosaic.BarrierRef(mosaic.memref_ptr(word), _int32(0), word, 1)
+            (axis,) = (axis for axis in gpu.Dimension if context.cluster_size[axis] > 1)
+            place = mosaic.c(member, ir.IndexType.get())
+            values.store_tiled_async(inbox, barrier, axis, place, swizzle, optimized=False, tiling_rank=2)
+
+        store(tile, destination, self.shares)
+
+    def await_shares(self, tiles: int) -> None:
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+        def wait(_: Any, barrier: Any) -> None:
+            bytes_each = tiles * ROWS * self.grid.units * 4 // _THREADS
+            _assembly(_AWAIT_SHARES, "r,r", _shared_address(barrier), _int32(bytes_each))
+
+        wait(self.shares)
+
+    def arrive(self, barrier: Ref) -> None:
+        plgpu.barrier_arrive(barrier)
 
     def await_barrier(self, barrier: Ref) -> None:
         plgpu.barrier_wait(barrier)
@@ -129,8 +191,7 @@ class Hopper:
     def await_count(self, counter: Index, count: Index) -> None:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT(())))
         def wait(_: Any, semaphore: Any, target: Any) -> None:
-            leader = mosaic.single_thread_predicate(mosaic.ThreadSubset.WARPGROUP)
-            _assembly(_BOUNDED_WAIT, "l,r,b", mosaic.memref_ptr(semaphore), target.registers.item(), leader)
+            _assembly(_BOUNDED_WAIT, "l,r,b", mosaic.memref_ptr(semaphore), target.registers.item(), _leader())
 
         wait(self.counters.at[counter], count)
 
@@ -148,15 +209,13 @@ class Hopper:
 
     def await_products(self, unfinished: int) -> None:
         plgpu.wgmma_wait(unfinished)
+        plgpu.inline_mgpu()(lambda _: mosaic.warpgroup_barrier())()
 
 
 def _allocation(item: Buffer | Barriers) -> Any:
     if isinstance(item, Barriers):
         return plgpu.Barrier(num_arrivals=item.arrivals, num_barriers=item.number)
-    if not item.swizzle:
-        return plgpu.SMEM(item.shape, item.dtype)
-    tiling = plgpu.TilingTransform((8, item.swizzle // jnp.dtype(item.dtype).itemsize))
-    return plgpu.SMEM(item.shape, item.dtype, transforms=(tiling, plgpu.SwizzleTransform(item.swizzle)))
+    return plgpu.SMEM(item.shape, item.dtype, transforms=_swizzled(item.swizzle, item.dtype) if item.swizzle else ())
 
 
 def launch(
@@ -170,16 +229,21 @@ def launch(
 
     def fused_recurrence(*refs: Ref, **allocated: Ref) -> None:
         given, results = zip(inputs, refs[: len(inputs)], strict=True), zip(outputs, refs[len(inputs) :], strict=True)
-        body(Hopper(grid), dict(given), dict(results), allocated)
+        body(Hopper(grid, allocated.get("shares")), dict(given), dict(results), allocated)
 
     cluster = {"cluster": (grid.team,), "cluster_names": ("fused_member",)} if grid.team > 1 else {}
+    scratch = {**scratch, "shares": Buffer((2,), jnp.int32)} if cluster else scratch
     results = plgpu.kernel(
         fused_recurrence,
         out_type=tuple(outputs.values()),
         scratch_types={name: _allocation(item) for name, item in scratch.items()},
         grid=(grid.groups, grid.peers // grid.team),
         grid_names=("fused_group", "fused_team"),
-        compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane),
+        num_threads=2,
+        thread_name="fused_role",
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
         **cluster,
     )(*inputs.values())
     return dict(zip(outputs, results, strict=True))

@@ -14,7 +14,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gru_research.recurrence.fused.program import ATTEND, PRODUCT, Operation, Program, Slot, ancestors, schedule
+from gru_research.recurrence.fused.program import (
+    ATTEND,
+    PRODUCT,
+    Operation,
+    Program,
+    Slot,
+    ancestors,
+    hoistable,
+    schedule,
+)
 from gru_research.recurrence.fused.tracing import Trace, Unsupported, exchange, trace
 from gru_research.recurrence.links import Links, pieces, score_terms
 from gru_research.recurrence.step import Loop, Step, take_step
@@ -28,6 +37,7 @@ class Pass:
 
     Attributes:
         program: One step.
+        ahead: The part of it that needs no earlier step, and so is computed while that one waits.
         carried: Passed from step to step in registers, and written out after the last.
         fixed: Read once, before the first step.
         streamed: Read at every step, with the type in which each is stored.
@@ -37,6 +47,7 @@ class Pass:
     """
 
     program: Program
+    ahead: Program
     carried: tuple[Slot, ...]
     fixed: tuple[Slot, ...]
     streamed: dict[Slot, Any]
@@ -212,12 +223,17 @@ def _cut(traced: Trace, types: dict[str, Any], scores: tuple[Any, Any]) -> tuple
         return ancestors(traced.operations, [*outputs.values(), *(each.results[0] for each in exchanges)], known)
 
     def build(inputs: Mapping[Slot, int], outputs: Mapping[Slot, int], known: set[int], backward: bool) -> Pass:
-        program = schedule(operations(outputs, back if backward else there, known), inputs, outputs)
+        exchanges = back if backward else there
+        whole = schedule(operations(outputs, exchanges, known), inputs, outputs)
         carried = tuple(slot for slot in outputs if slot.array not in types)
-        read = [slot for slot in program.inputs if slot not in carried]
+        read = [slot for slot in whole.inputs if slot not in carried]
         streamed, written = ({x: types[x.array] for x in slots if x.array in types} for slots in (read, outputs))
         fixed = tuple(slot for slot in read if slot not in streamed)
-        return Pass(program, carried, fixed, streamed, written, backward, scores[backward])
+        early = {Slot("ahead", number): number for number in sorted(hoistable(whole, streamed, fixed))}
+        program = schedule(operations(outputs, exchanges, known | {*early.values()}), {**inputs, **early}, outputs)
+        early = {slot: number for slot, number in early.items() if slot in program.inputs}
+        ahead = schedule(operations(early, [], known), inputs, early)
+        return Pass(program, ahead, carried, fixed, streamed, written, backward, scores[backward])
 
     products = _worth_saving(traced, there, functools.partial(operations, gradients, back))
     states = {number for slot, number in traced.inputs.items() if slot.array.startswith("state")}

@@ -12,7 +12,7 @@ from gru_research.recurrence.fused.passes import Pass
 # bfloat16 values in the 128-byte swizzle in which tensor cores read their operands. Widths are padded to this.
 LANE = 64
 UNITS, TEAMS = (8, 16, 32), (1, 2, 4)
-_WIDEST_PRODUCT, _WIDEST_CHUNK = 256, 256
+_WIDEST_PRODUCT, _WIDEST_CHUNK = 256, 128
 _ALIGNMENT = 1024
 # A cluster cannot span two of Hopper's processing clusters, of which there are at most this many. Each has
 # its multiprocessors in pairs, so only a team of more than two can leave some unused.
@@ -96,15 +96,18 @@ class Plan:
         if team > 1:
             gates = [sum(len(product.results) for product in stage.products) for stage in step.program.stages]
             scratch["inbox"] = Buffer((team, max(gates), ROWS, units), jnp.float32, 4 * units)
-            scratch |= {f"partials{k}": Barriers(arrivals=team * count) for k, count in enumerate(gates) if count}
+        if step.program.meetings:
+            scratch["published"] = Barriers()
+        if step.attends:
+            scratch["met"] = Barriers()
         return scratch
 
     @property
     def shared_bytes(self) -> int:
-        """An upper bound: one more unit of alignment holds the barriers, and two hold attention's sums across warps."""
+        """An upper bound: four more units of alignment hold the barriers, and attention's sums across warps."""
         buffers = (item for item in self.scratch.values() if isinstance(item, Buffer))
         sizes = (math.prod(shape) * jnp.dtype(dtype).itemsize for shape, dtype, _ in buffers)
-        return (3 if self.step.attends else 1) * _ALIGNMENT + sum(round_up(size, _ALIGNMENT) for size in sizes)
+        return 4 * _ALIGNMENT + sum(round_up(size, _ALIGNMENT) for size in sizes)
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -19,8 +19,12 @@ class Products:
     """
 
     def __init__(self, job: Job, inputs: Mapping[str, Ref], outputs: Mapping[str, Ref]) -> None:
-        self.job, self.device, self.outputs = job, job.device, outputs
-        device, team, products = job.device, job.plan.tiling.team, job.plan.step.program.products
+        self.job, self.device, self.inputs, self.outputs = job, job.device, inputs, outputs
+
+    def load(self) -> None:
+        """Fetches the matrices."""
+        job, device, inputs = self.job, self.device, self.inputs
+        team, products = job.plan.tiling.team, job.plan.step.program.products
         for name in (f"matrix_{product.detail}" for product in products):
             height, inner = job.scratch[name].shape
             rows = device.span((device.peer - device.member) * (height // team), height)
@@ -65,7 +69,7 @@ class Products:
             height = scratch[f"matrix_{product.detail}"].shape[0]
             joined = device.accumulate(height, functools.partial(add_chunks, product.detail))
             results[product.detail] = [joined[:, start : start + units] for start in range(0, height, units)]
-        return self._sum_over_team(index, results) if team > 1 and results else results
+        return self._sum_over_team(results) if team > 1 and results else results
 
     def _fetch(self, stage: Stage, i: Index, position: int) -> None:
         job, plan, (name, chunk) = self.job, self.job.plan, self._chunks(stage)[position]
@@ -73,16 +77,15 @@ class Products:
         source, slot = self.outputs[name].at[job.copy, job.time(i), job.rows, columns], position % plan.slots
         self.device.fetch(source, job.scratch["ring"].at[slot], job.scratch["chunks"].at[slot])
 
-    def _sum_over_team(self, index: int, partials: dict[str, list[Tile]]) -> dict[str, list[Tile]]:
+    def _sum_over_team(self, partials: dict[str, list[Tile]]) -> dict[str, list[Tile]]:
         """Each member holds a partial sum for every member's units. A fixed order keeps the total reproducible."""
-        device, inbox, barrier = self.device, self.job.scratch["inbox"], self.job.scratch[f"partials{index}"]
-        team = self.job.plan.tiling.team
+        device, inbox, team = self.device, self.job.scratch["inbox"], self.job.plan.tiling.team
         gates = [(name, gate) for name, tiles in partials.items() for gate in range(len(tiles) // team)]
         # The inbox is free: its owner read it before publishing the operand that these sums came from.
         for place, (name, gate) in enumerate(gates):
             for member, partial in enumerate(partials[name][gate :: len(partials[name]) // team]):
-                device.share(partial, inbox.at[device.member, place], barrier, member)
-        device.await_barrier(barrier)
+                device.share(partial, inbox.at[device.member, place], member)
+        device.await_shares(team * len(gates))
         sums: dict[str, list[Tile]] = {name: [] for name in partials}
         for place, (name, _) in enumerate(gates):
             sums[name].append(functools.reduce(operator.add, [device.read(inbox.at[k, place]) for k in range(team)]))

@@ -11,6 +11,7 @@ from gru_research.recurrence.fused.device import Device, Tile
 _SAME_NAME = "abs add cos div eq erf exp exp2 ge gt le log lt max min mul ne neg rsqrt select_n sign sin sqrt sub tanh"
 # Primitives that Mosaic GPU lowers, and the function of `lax` for each.
 NATIVE = {name: name for name in _SAME_NAME.split()} | {name: f"bitwise_{name}" for name in ("and", "or", "not")}
+_BOOLEAN = ("and", "eq", "ge", "gt", "le", "lt", "ne", "not", "or")
 # The operations that are not elementwise.
 PRODUCT, ATTEND = "product", "attend"
 
@@ -36,10 +37,11 @@ class Operation(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Elementwise operations, and then the exchanges that share one meeting."""
+    """The exchanges that share one meeting, the operations that they need, and others to fill the wait."""
 
     operations: tuple[Operation, ...]
     exchanges: tuple[Operation, ...]
+    meanwhile: tuple[Operation, ...]
 
     @property
     def products(self) -> list[Operation]:
@@ -48,10 +50,6 @@ class Stage(NamedTuple):
     @property
     def attends(self) -> bool:
         return any(exchange.name == ATTEND for exchange in self.exchanges)
-
-
-# Given a stage's index and the operands of its exchanges, returns their results. Both go by `Operation.detail`.
-Meet = Callable[[int, dict[str, list[Tile]]], Mapping[str, Sequence[Tile]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,20 +69,31 @@ class Program:
         return [product for stage in self.stages for product in stage.products]
 
     def run(
-        self, device: Device, shape: tuple[int, int], tiles: Mapping[Slot, Tile], meet: Meet = lambda *_: {}
+        self,
+        device: Device,
+        shape: tuple[int, int],
+        tiles: Mapping[Slot, Tile],
+        publish: Callable[[dict[str, list[Tile]]], None] = lambda _: None,
+        collect: Callable[[int], Mapping[str, Sequence[Tile]]] = lambda _: {},
     ) -> dict[Slot, Tile]:
-        """The outputs for tiles of `shape`."""
+        """The outputs for tiles of `shape`. At a meeting, operands and results go by `Operation.detail`."""
         values = {number: tiles[slot].astype(jnp.float32) for slot, number in self.inputs.items()}
-        for index, (operations, exchanges) in enumerate(self.stages):
+
+        def compute(operations: Sequence[Operation]) -> None:
             for name, operands, (result,), detail in operations:
                 if name == "constant":
                     values[result] = device.full(shape, detail, jnp.bool_ if isinstance(detail, bool) else jnp.float32)
                 else:
                     values[result] = getattr(device.lax, NATIVE[name])(*(values[number] for number in operands))
-            if exchanges:
-                results = meet(index, {each.detail: [values[number] for number in each.operands] for each in exchanges})
-                for each in exchanges:
-                    values.update(zip(each.results, results[each.detail], strict=True))
+
+        for index, (operations, exchanges, meanwhile) in enumerate(self.meetings):
+            compute(operations)
+            publish({each.detail: [values[number] for number in each.operands] for each in exchanges})
+            compute(meanwhile)
+            results = collect(index)
+            for each in exchanges:
+                values.update(zip(each.results, results[each.detail], strict=True))
+        compute(self.stages[-1].operations)
         return {slot: values[number] for slot, number in self.outputs.items()}
 
 
@@ -99,7 +108,7 @@ def ancestors(operations: Sequence[Operation], wanted: Iterable[int], known: Col
 
 
 def schedule(operations: Sequence[Operation], inputs: Mapping[Slot, int], outputs: Mapping[Slot, int]) -> Program:
-    """Exchanges that do not depend on each other share a meeting. All else waits until it is needed."""
+    """Exchanges that do not depend on each other share a meeting. Nothing that it does not need delays it."""
     depths: dict[int, int] = {}
     meetings: dict[int, list[Operation]] = {}
     for operation in operations:
@@ -109,10 +118,27 @@ def schedule(operations: Sequence[Operation], inputs: Mapping[Slot, int], output
         depths |= dict.fromkeys(operation.results, depth + operation.is_exchange)
 
     stages, known = [], set[int]()
-    for exchanges in (*(meetings[depth] for depth in sorted(meetings)), []):
-        wanted = [number for exchange in exchanges for number in exchange.operands] if exchanges else outputs.values()
-        before = ancestors(operations, wanted, known)
+    for depth, exchanges in sorted(meetings.items()):
+        before = ancestors(operations, [number for exchange in exchanges for number in exchange.operands], known)
         known.update(number for operation in (*before, *exchanges) for number in operation.results)
-        stages.append(Stage(tuple(before), tuple(exchanges)))
+        meanwhile = ancestors(operations, [number for number in depths if depths[number] <= depth], known)
+        known.update(number for operation in meanwhile for number in operation.results)
+        stages.append(Stage(tuple(before), tuple(exchanges), tuple(meanwhile)))
+    stages.append(Stage(tuple(ancestors(operations, outputs.values(), known)), (), ()))
     read = {*outputs.values(), *(number for operation in operations for number in operation.operands)}
     return Program({slot: number for slot, number in inputs.items() if number in read}, tuple(stages), dict(outputs))
+
+
+def hoistable(program: Program, streamed: Collection[Slot], fixed: Collection[Slot]) -> set[int]:
+    """The numbers that a program computes before its first meeting from streamed and fixed inputs alone."""
+    timed = {number for slot, number in program.inputs.items() if slot in streamed}
+    ready = timed | {number for slot, number in program.inputs.items() if slot in fixed}
+    found = set()
+    for name, operands, (result,), detail in program.stages[0].operations if program.meetings else ():
+        # Only floats pass from one step to the next.
+        if ready.issuperset(operands) and name not in _BOOLEAN and not isinstance(detail, bool):
+            ready.add(result)
+            if timed.intersection(operands):
+                timed.add(result)
+                found.add(result)
+    return found

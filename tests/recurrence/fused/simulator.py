@@ -1,9 +1,8 @@
 """A `Launcher` that runs the kernel's own body on NumPy arrays, and is as unkind as a GPU is allowed to be.
 
-Blocks take turns in a random order, and each runs on until it must wait. Memory starts as NaN. A fetch reads its
+Warpgroups take turns in a random order, and each runs on until it must wait. Memory starts as NaN. A fetch reads its
 source at once, and leaves NaN in its destination until the barrier is awaited. A send or a product reads shared
-memory only when it is awaited. Other blocks see a plain write only after a signal, and may fetch it only if a fence
-came before that signal.
+memory only when it is awaited. Other blocks see a plain write only after a signal, and may fetch it only after a fence.
 """
 
 import collections
@@ -26,6 +25,7 @@ LAX = types.SimpleNamespace(
     **{name: getattr(np, name) for name in ("bitwise_and", "bitwise_or", "bitwise_not")},
     div=lambda x, y: x // y if isinstance(x, int) else x / y,
     rem=operator.mod,
+    optimization_barrier=lambda x: x,
     max=np.maximum,
     min=np.minimum,
     erf=scipy.special.erf,
@@ -73,9 +73,12 @@ class Block:
             for name, item in machine.scratch.items()
         }
         self.arrivals = collections.defaultdict(list)
-        self.sends, self.products, self.unfenced, self.unreleased = [], [], [], []
+        self.sends, self.products, self.unreleased, self.shares = [], [], [], []
         self.uncommitted, self.needs_fence = set(), False
-        self.turn, self.ready, self.finished = threading.Semaphore(0), lambda: True, False
+        self.running = 2
+
+    def fork(self, first, second):
+        (first, second)[self.machine.current.role]()
 
     def span(self, start, size):
         return slice(start, start + size)
@@ -109,39 +112,39 @@ class Block:
             self.uncommitted.add(ref.name)
             ref.array[...] = tile
         else:
-            self.unfenced.append((ref, tile))
+            self.unreleased.append((ref, tile))
 
     def commit(self):
         self.uncommitted.clear()
 
     def fence(self):
-        self.commit()
-        self.unreleased, self.unfenced, self.needs_fence = self.unreleased + self.unfenced, [], False
+        self.needs_fence = False
 
     def fetch(self, source, destination, barrier):
         require(not self.needs_fence or source.name not in self.machine.outputs, "a fetch follows a wait with no fence")
-        require(source.name not in self.machine.unfenced, f"{source.name} was written with no fence")
-        self._start_copy(source.array, destination, barrier)
+        require(destination.name not in self.uncommitted, f"{destination.name} is overwritten with no commit")
+        self.arrive(barrier, _start_copy(source.array, destination))
 
-    def share(self, tile, destination, barrier, member):
+    def share(self, tile, destination, member):
         other = self.machine.blocks[self.group, self.peer - self.member + member]
-        require(not other.finished, "a block writes to a teammate that has finished")
+        require(other.running, "a block writes to a teammate that has finished")
         remote = other.scratch[destination.name]
         for index in destination.path:
             remote = remote[index]
-        other._start_copy(tile, remote, barrier)
+        other.shares.append(_start_copy(tile, remote))
 
-    def _start_copy(self, values, destination, barrier):
-        require(destination.name not in self.uncommitted, f"{destination.name} is overwritten with no commit")
-        require((values.shape, values.dtype) == (destination.shape, destination.array.dtype), "a copy does not match")
+    def await_shares(self, tiles):
+        self.machine.wait(lambda: len(self.shares) == tiles)
+        _land(self.shares)
+
+    def arrive(self, barrier, copy=None):
         arrivals = self.arrivals[barrier.name, barrier.array.item()]
-        arrivals.append((destination, values.copy()))
+        arrivals.append(copy)
         require(len(arrivals) <= self.machine.scratch[barrier.name].arrivals, f"{barrier.name} opens twice unawaited")
-        destination.array[...] = np.nan
 
     def await_barrier(self, barrier):
         arrivals = self.arrivals[barrier.name, barrier.array.item()]
-        self.machine.wait(self, lambda: len(arrivals) == self.machine.scratch[barrier.name].arrivals)
+        self.machine.wait(lambda: len(arrivals) == self.machine.scratch[barrier.name].arrivals)
         _land(arrivals)
 
     def send(self, source, destination):
@@ -153,13 +156,11 @@ class Block:
         _land(self.sends)
 
     def signal(self, counter):
-        self.machine.unfenced.update(ref.name for ref, _ in self.unfenced)
         _land(self.unreleased)
-        _land(self.unfenced)
         self.machine.counters[counter] += 1
 
     def await_count(self, counter, count):
-        self.machine.wait(self, lambda: self.machine.counters[counter] >= count)
+        self.machine.wait(lambda: self.machine.counters[counter] >= count)
         self.needs_fence = True
 
     def accumulate(self, width, body):
@@ -177,51 +178,67 @@ class Block:
             accumulator += left.astype(np.float32) @ right.astype(np.float32).T
 
     def finish(self):
-        require(not self.sends and not any(self.arrivals.values()), "a block ends with copies under way")
-        _land(self.unreleased + self.unfenced)
+        self.running -= 1
+        if not self.running:
+            require(not any([self.sends, self.shares, *self.arrivals.values()]), "a block ends with copies under way")
+            _land(self.unreleased)
+
+
+def _start_copy(values, destination):
+    require((values.shape, values.dtype) == (destination.shape, destination.dtype), "a copy does not match")
+    copy = (destination, values.copy())
+    destination.array[...] = np.nan
+    return copy
 
 
 def _land(writes):
-    while writes:
-        ref, values = writes.pop(0)
+    for ref, values in filter(None, writes):
         ref.array[...] = values
+    writes.clear()
+
+
+class Warpgroup:
+    def __init__(self, block, role):
+        self.block, self.role = block, role
+        self.turn, self.ready, self.finished = threading.Semaphore(0), lambda: True, False
 
 
 class Machine:
-    """One launch. A block is a thread, and only one runs at a time."""
+    """One launch. A warpgroup is a thread, and only one runs at a time."""
 
     def __init__(self, simulator, grid, scratch, outputs):
-        self.outputs = outputs
-        self.grid, self.scratch, self.counters = grid, scratch, [0] * grid.counters
+        self.grid, self.scratch, self.outputs, self.counters = grid, scratch, outputs, [0] * grid.counters
         self.blocks = {(g, p): simulator.block(self, g, p) for g in range(grid.groups) for p in range(grid.peers)}
-        self.yielded, self.errors, self.unfenced = threading.Semaphore(0), [], set()
+        self.yielded, self.errors, self.current = threading.Semaphore(0), [], None
 
-    def wait(self, block, ready):
+    def wait(self, ready):
         if not ready():
-            block.ready = ready
+            waiting, self.current.ready = self.current, ready
             self.yielded.release()
-            block.turn.acquire()
+            waiting.turn.acquire()
             require(not self.errors, "stopped")
 
     def run(self, body):
-        def main(block):
-            block.turn.acquire()
+        def main(warpgroup):
+            warpgroup.turn.acquire()
             try:
                 require(not self.errors, "stopped")
                 with np.errstate(all="ignore"):
-                    body(block)
-                block.finish()
+                    body(warpgroup.block)
+                warpgroup.block.finish()
             except Exception as error:  # Raised again below, in the caller's thread.
                 self.errors.append(error)
-            block.finished = True
+            warpgroup.finished = True
             self.yielded.release()
 
-        for block in self.blocks.values():
-            threading.Thread(target=main, args=(block,), daemon=True).start()
+        warpgroups = [Warpgroup(block, role) for block in self.blocks.values() for role in (0, 1)]
+        for warpgroup in warpgroups:
+            threading.Thread(target=main, args=(warpgroup,), daemon=True).start()
         order = random.Random(0)
-        while live := [block for block in self.blocks.values() if not block.finished]:
-            if runnable := [block for block in live if self.errors or block.ready()]:
-                order.choice(runnable).turn.release()
+        while live := [each for each in warpgroups if not each.finished]:
+            if runnable := [each for each in live if self.errors or each.ready()]:
+                self.current = order.choice(runnable)
+                self.current.turn.release()
                 self.yielded.acquire()
             else:
                 self.errors.append(Fault("every block is waiting"))

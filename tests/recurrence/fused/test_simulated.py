@@ -162,7 +162,9 @@ def faulty_run():
     return attempt
 
 
-@pytest.mark.parametrize("operation", ["fence", "commit", "signal", "await_count", "await_barrier", "await_sends"])
+@pytest.mark.parametrize(
+    "operation", ["fence", "commit", "arrive", "signal", "await_count", "await_barrier", "await_sends"]
+)
 def test_the_simulator_notices_a_missing_operation(faulty_run, operation):
     with pytest.raises((AssertionError, jax.errors.JaxRuntimeError, ValueError), match=f"outputs|{Fault.__name__}"):
         faulty_run(**{operation: lambda *_, **__: None})

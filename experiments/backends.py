@@ -1,0 +1,20 @@
+"""Does the fused kernel train as good a model as the scan?
+
+    gru-research sweep experiments/backends.py --workdir=runs/backends
+
+Hardware: one Hopper GPU.
+"""
+
+from typing import Any
+
+from gru_research import Config, grid, preset
+
+
+def get_config() -> Config:
+    """Multi30k, whose encoder and decoder the kernel can both run."""
+    return preset("multi30k")
+
+
+def get_sweep() -> list[dict[str, Any]]:
+    """Three seeds on each."""
+    return grid({"model.backend": ["fused", "scan"], "seed": range(3)})
