@@ -46,6 +46,7 @@ def make_loop(
         {name: _normal(random, (1, width), 0.5, np.float32) for name in layout.vectors},
         tuple(_normal(random, (rows, width), 0.5, np.float32) for _ in cell.state),
         Controls(**{name.removesuffix("_once"): makers[name]() for name in controls}),
+        bias=_normal(random, (1, len(layout.inputs) * width), 0.5, np.float32),
     )
 
 

@@ -1,5 +1,6 @@
 """The decoder: its parameters, and all that it does before and after its loop."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
 from gru_research.cells.definition import Cell
-from gru_research.cells.parameters import CellParams, init_cell, join
+from gru_research.cells.parameters import CellParams, init_cell
 from gru_research.core.noise import Dropout
 from gru_research.core.numerics import matmul, widen
 from gru_research.models.attention import Attention
@@ -18,8 +19,8 @@ from gru_research.models.config import ModelConfig
 from gru_research.models.decoder_step import Carry, DecoderStep, Features, Masks, scaled
 from gru_research.models.recurrent import Recurrent, trainable, values
 from gru_research.recurrence import backends
-from gru_research.recurrence.links import Wiring, directly, pieces
-from gru_research.recurrence.step import Loop, horizontal_dropout, loop_weights, project
+from gru_research.recurrence.links import Wiring, directly
+from gru_research.recurrence.step import Loop, biased, horizontal_dropout, input_weights, loop_weights, project
 
 
 class Decoder(nnx.Module):
@@ -82,20 +83,20 @@ class Decoder(nnx.Module):
         for name, params in self._cells().items():
             recurrent, vectors[f"{name}/vectors"] = loop_weights(cell, params, self.dtype)
             matrices |= {f"{name}/{k}": matrix for k, matrix in recurrent.items()}
-            matrix, bias = (join(params[kind], cell.layout.inputs) for kind in ("input", "bias"))
-            if name != self.stack.names[0]:
-                matrices[f"{name}/input"], vectors[f"{name}/bias"] = matrix, bias[None]
-            elif self.place == "inside":
-                matrices["feed"] = matrix[-self.output_size :]
+            matrix, vectors[f"{name}/bias"] = input_weights(cell, params, self.dtype)
+            if name == self.stack.names[0] and self.place == "inside":
+                matrix, matrices["feed"] = jnp.split(matrix, [-self.output_size % len(matrix)])
+            matrices[f"{name}/input"] = matrix
         memory = None
         if self.place != "none":
             matrices, memory = matrices | self.attention.matrices(), self.attention.memory(source, mask)
         return Wiring({name: matrix.astype(self.dtype) for name, matrix in matrices.items()}, vectors, memory)
 
-    def _project(self, embedded: Float[Array, "T N D"]) -> Float[Array, "T N P"]:
-        first = self.stack.params(self.stack.names[0])
-        first["input"] = {name: matrix[: embedded.shape[-1]] for name, matrix in first["input"].items()}
-        return project(self.stack.cell, first, embedded, self.dtype)
+    def _project(self, wiring: Wiring, embedded: Float[Array, "T N D"]) -> list[Array]:
+        first, units = self.stack.names[0], self.stack.hidden_size
+        return biased(
+            project(embedded, wiring.matrices[f"{first}/input"], units), wiring.vectors[f"{first}/bias"], units
+        )
 
     def _masks(self, embedded: Float[Array, "T N D"], dropout: Dropout) -> Masks:
         shape, states = (embedded.shape[0], embedded.shape[1], self.stack.hidden_size), len(self.stack.cell.state)
@@ -109,21 +110,21 @@ class Decoder(nnx.Module):
         self, wiring: Wiring, carry: Carry, embedded: Float[Array, "1 N D"], dropout: Dropout
     ) -> tuple[Carry, Float[Array, "N R"], Float[Array, "B Q S"] | None]:
         """One word: the new carry, the vectors for the output layer, and the attention if there is any."""
-        projected = pieces(self._project(embedded), self.stack.hidden_size)
-        inputs = jax.tree.map(lambda x: x[0], (projected, self._masks(embedded, dropout)))
+        inputs = jax.tree.map(lambda x: x[0], (self._project(wiring, embedded), self._masks(embedded, dropout)))
         links, seen = directly(wiring, self.stack.hidden_size, self.dtype)
         return *self.recurrence.whole(links, carry, *inputs), seen[0] if seen else None
 
     def loop(self, wiring: Wiring, carry: Carry, embedded: Float[Array, "T B D"], dropout: Dropout) -> Loop:
         """What a backend needs in order to run `recurrence` over known targets."""
+        first, masks = self.stack.names[0], self._masks(embedded, dropout)
+        outside = [f"{first}/input", f"{first}/bias", *(() if self.place == "inside" else ("readout", "output"))]
 
-        def inside(parts: Any, outside: str) -> Any:
-            return {name: x for name, x in parts.items() if self.place == "inside" or name != outside}
+        def inside(parts: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: x for name, x in parts.items() if name not in outside}
 
-        masks = self._masks(embedded, dropout)
-        masks = masks._replace(scales=inside(masks.scales, "output"))
-        matrices, vectors = inside(wiring.matrices, "readout"), inside(wiring.vectors, "readout")
-        return Loop(self._project(embedded), matrices, vectors, carry, masks, wiring.memory)
+        matrices, vectors, scales = inside(wiring.matrices), inside(wiring.vectors), inside(masks.scales)
+        projected = jnp.concatenate(self._project(wiring, embedded), axis=-1)
+        return Loop(projected, matrices, vectors, carry, masks._replace(scales=scales), wiring.memory)
 
     def __call__(
         self, wiring: Wiring, carry: Carry, embedded: Float[Array, "T B D"], dropout: Dropout

@@ -15,7 +15,6 @@ from gru_research.cells.definition import Cell
 from gru_research.cells.gates import Gates
 from gru_research.cells.parameters import CellParams, join
 from gru_research.models.recurrent import Runner
-from gru_research.recurrence.links import pieces
 from gru_research.recurrence.step import Inputs, Loop, Observer, Unrolled, advance_joined
 
 
@@ -85,7 +84,7 @@ def _run(name: str, cell: Cell, loop: Loop, reverse: bool, params: CellParams) -
     mask = jnp.ones((steps, rows, 1), bool) if loop.controls.mask is None else loop.controls.mask
     # At full size, so that a probe can pick out steps and sequences.
     controls = jax.tree.map(lambda x: jnp.broadcast_to(x, (steps, rows, x.shape[2])), loop.controls._replace(mask=mask))
-    inputs = flipped((pieces(loop.projected, units), controls), reverse)
+    inputs = flipped((loop.inputs()[0], controls), reverse)
     transition = Transition(cell, loop.recurrent, loop.vectors)
 
     def step(state: Array, x: Any) -> tuple[Array, Any]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gru_research.cells.definition import Cell
-from gru_research.recurrence.step import Controls, Loop, Step, Unrolled, advance_joined, every_step
+from gru_research.recurrence.step import Controls, Loop, Step, Unrolled, advance_joined
 
 Affine = tuple[Array, Array]
 
@@ -29,7 +29,7 @@ def run(cell: Cell, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
     def solve(loop: Loop) -> Unrolled:
         (initial,) = loop.initial
 
-        def coefficients(projected: Array, controls: Controls) -> Affine:
+        def coefficients(projected: list[Array], controls: Controls) -> Affine:
             def step(h: Array) -> Array:
                 # An affine cell has no recurrent product.
                 return advance_joined(cell, (h,), projected, lambda k, x: x, loop.vectors, controls)[0][0]
@@ -37,7 +37,7 @@ def run(cell: Cell, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
             b, a = jax.jvp(step, (jnp.zeros_like(initial),), (jnp.ones_like(initial),))
             return a, b
 
-        steps = jax.vmap(coefficients)(loop.projected, every_step(loop.controls, len(loop.projected)))
+        steps = jax.vmap(coefficients)(*loop.inputs())
         a, b = lax.associative_scan(_compose, steps, reverse=reverse)
         states = a * initial[None] + b
         outputs = states if loop.controls.mask is None else jnp.where(loop.controls.mask, states, 0)

@@ -130,8 +130,8 @@ def deferred_scan(
             markers = operate(tree.map(lambda x: x[0], operands), weights) if remat else results
             pull_back = jax.vjp(again, constants, carry, (inputs, controls), markers)[1]
             d_step, d_carry, (d_inputs, d_controls), d_results = _floats(pull_back((d_carry, d_y)))
-            d_kept, d_others = ({}, d_results) if remat else (d_results, {})
-            return (tree.map(jnp.add, d_constants, d_step), d_carry), ((d_inputs, d_kept), (d_controls, d_others))
+            d_kept = {name: d_results.pop(name) for name in results}
+            return (tree.map(jnp.add, d_constants, d_step), d_carry), ((d_inputs, d_kept), (d_controls, d_results))
 
         start = (tree.map(jnp.zeros_like, _floats(constants)), cotangent[0])
         over = ((inputs, results), (controls, carries, cotangent[1]))

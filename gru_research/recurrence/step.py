@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
-from jax import Array, lax, tree
+from jax import Array, default_backend, lax, tree
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
@@ -67,6 +67,7 @@ class Loop(NamedTuple):
         initial: The states before the first step.
         controls: Masks, resets and dropout.
         memory: What the step attends to. The outputs are then `Attended`.
+        bias: What is still to be added to `projected`. The fused kernel adds it, which saves a pass over that array.
     """
 
     projected: Float[Array, "T B P"]
@@ -75,6 +76,7 @@ class Loop(NamedTuple):
     initial: Any
     controls: Any
     memory: Memory | None = None
+    bias: Float[Array, "1 P"] | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -88,7 +90,7 @@ class Loop(NamedTuple):
 
     def inputs(self) -> Inputs:
         """What a scan runs over."""
-        return pieces(self.projected, self.shape[1]), every_step(self.controls, len(self.projected))
+        return biased(self.projected, self.bias, self.shape[1]), every_step(self.controls, len(self.projected))
 
 
 class Unrolled(NamedTuple):
@@ -181,20 +183,34 @@ def scanned_step(step: Step, links: Links, attention: list[Array], state: Any, x
     return state, Attended(outputs, *attention) if attention else outputs
 
 
-def project(cell: Cell, params: CellParams, inputs: Array, dtype: DTypeLike) -> Array:
-    """All input projections of all steps. They are made in `pieces`, so that a scan takes them without a copy."""
+def _joined(gates: dict[str, Array], names: Sequence[str], dtype: DTypeLike) -> Array:
+    joined = join(gates, names).astype(dtype)
+    # XLA's GPU backend would join the gates again for each use, and finish their gradient once for each gate.
+    return lax.optimization_barrier(joined) if default_backend() == "gpu" else joined
+
+
+def input_weights(cell: Cell, params: CellParams, dtype: DTypeLike) -> tuple[Float[Array, "D P"], Float[Array, "1 P"]]:
+    """The matrix and the bias of all input projections."""
     names = cell.layout.inputs
-    matrices, biases = (pieces(join(params[kind], names), len(params["bias"][names[0]])) for kind in ("input", "bias"))
-    parts = [
-        matmul(inputs, matrix, dtype) + lax.broadcast_to_rank(bias.astype(dtype), inputs.ndim)
-        for matrix, bias in zip(matrices, biases, strict=True)
-    ]
-    return jnp.concatenate(parts, axis=-1)
+    return _joined(params["input"], names, dtype), join(params["bias"], names)[None]
+
+
+def project(inputs: Float[Array, "T B D"], matrix: Float[Array, "D P"], units: int) -> Float[Array, "T B P"]:
+    """All input projections of all steps. They are made in `pieces`, so that a scan takes them without a copy."""
+    return jnp.concatenate([matmul(inputs, piece, matrix.dtype) for piece in pieces(matrix, units)], axis=-1)
+
+
+def biased(projected: Float[Array, "*T B P"], bias: Float[Array, "_ P"] | None, units: int) -> list[Array]:
+    """The `pieces` of their sum."""
+    if bias is None:
+        return pieces(projected, units)
+    bias = lax.broadcast_to_rank(bias.astype(projected.dtype), projected.ndim)
+    return [x + b for x, b in zip(pieces(projected, units), pieces(bias, units), strict=True)]
 
 
 def loop_weights(cell: Cell, params: CellParams, dtype: DTypeLike) -> tuple[dict[int, Array], dict[str, Array]]:
     """The `recurrent` and `vectors` of a `Loop`."""
-    recurrent = {k: join(params["recurrent"], names).astype(dtype) for k, names in enumerate(cell.layout.products)}
+    recurrent = {k: _joined(params["recurrent"], names, dtype) for k, names in enumerate(cell.layout.products)}
     return recurrent, {name: params["vector"][name][None] for name in cell.layout.vectors}
 
 

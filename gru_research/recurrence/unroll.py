@@ -13,9 +13,18 @@ from gru_research.cells.layout import State
 from gru_research.cells.parameters import CellParams
 from gru_research.core.errors import UserError
 from gru_research.core.noise import NO_DROPOUT, Dropout
-from gru_research.core.numerics import compute_dtype, matmul
+from gru_research.core.numerics import compute_dtype
 from gru_research.recurrence import backends
-from gru_research.recurrence.step import Loop, Unrolled, advance_joined, horizontal_dropout, loop_weights, project
+from gru_research.recurrence.links import directly
+from gru_research.recurrence.step import (
+    Loop,
+    Unrolled,
+    horizontal_dropout,
+    input_weights,
+    loop_weights,
+    project,
+    take_step,
+)
 
 
 def unroll(
@@ -67,10 +76,8 @@ def step(
     """The states after one step on `[B, D]` inputs. The first is the output."""
     cell = find_cell(cell)
     loop = prepare(cell, params, jnp.asarray(inputs)[None], None, None, state, NO_DROPOUT, dtype)
-    dtype = loop.projected.dtype
-    return advance_joined(
-        cell, loop.initial, loop.projected[0], lambda k, x: matmul(x, loop.recurrent[k], dtype), loop.vectors
-    )[0]
+    links, _ = directly(loop.wiring, loop.shape[1], loop.projected.dtype)
+    return take_step(cell, links, loop.initial, *jax.tree.map(lambda x: x[0], loop.inputs()))[0]
 
 
 def to_time_major(
@@ -119,7 +126,8 @@ def prepare(
     if mask is not None:
         # Padding may hold anything, and a NaN there would reach the weights' gradients as 0 * NaN.
         inputs = jnp.where(mask[..., None], inputs, 0)
-    projected = project(cell, params, inputs, dtype)
+    joined, bias = input_weights(cell, params, dtype)
+    projected = project(inputs, joined, units)
 
     # Adding the zeros gives a state the sharding of the inputs, which the carry of a scan needs.
     zeros = jnp.zeros_like(projected.sum(0)[:, :units], jnp.promote_types(dtype, jnp.float32))
@@ -134,4 +142,4 @@ def prepare(
     controls = horizontal_dropout(dropout, len(cell.state), (steps, rows, units))._replace(
         mask=None if mask is None else mask[..., None], resets=None if resets is None else resets[..., None]
     )
-    return Loop(projected, *loop_weights(cell, params, dtype), initial, controls)
+    return Loop(projected, *loop_weights(cell, params, dtype), initial, controls, bias=bias)

@@ -48,7 +48,7 @@ def culprit(config: Config, blueprint: Blueprint, params: Params, batch: Batch, 
         def watch(names: Sequence[str], cell: Cell, loops: Sequence[Loop], reverse: Sequence[bool]) -> list[Unrolled]:
             results = backends.run(cell, loops, reverse, config.model.backend)
             for name, loop, result in zip(names, loops, results, strict=True):
-                seen[f"the input of the layer encoder/{name}"] = loop.projected
+                seen[f"the input of the layer encoder/{name}"] = jnp.concatenate(loop.inputs()[0], axis=-1)
                 seen[f"the output of the layer encoder/{name}"] = result.outputs
             return results
 

@@ -12,6 +12,7 @@ from gru_research.recurrence.fused.device import ROWS, Device, Index, Launcher, 
 from gru_research.recurrence.fused.job import Job
 from gru_research.recurrence.fused.meetings import Meetings, courier
 from gru_research.recurrence.fused.plan import Plan
+from gru_research.recurrence.fused.program import Slot
 from gru_research.recurrence.fused.streams import Streams, Tiles
 
 
@@ -24,6 +25,7 @@ def launch(launcher: Launcher, plan: Plan, reverse: Sequence[bool], arrays: Mapp
         reverse: The direction of the copies, in turn.
         arrays: `[copies, steps or 1, rows, gates * width or 1]` for each slot that the pass reads, and if there is
             padding for `valid`; `[copies, inner, gates * width]` for each `matrix_{operand}`; and any memory.
+            A carried slot that is left out starts at zero.
 
     Returns:
         The written slots, the last value of the carried ones, and the operands of each exchange.
@@ -72,10 +74,13 @@ def _compute(job: Job, inputs: Mapping[str, Ref], outputs: Mapping[str, Ref]) ->
     device, step, steps, shape = job.device, job.plan.step, job.plan.size.steps, (ROWS, job.plan.tiling.units)
     streams = Streams(job, inputs, outputs)
     streams.request(0)
-    fixed, initial = (
-        {slot: device.read(job.tile(inputs[slot.array], 0, slot.gate)) for slot in slots}
-        for slots in (step.fixed, step.carried)
-    )
+
+    def start(slot: Slot) -> Tile:
+        if slot.array in inputs:
+            return device.read(job.tile(inputs[slot.array], 0, slot.gate))
+        return device.full(shape, 0.0, jnp.float32)
+
+    fixed, initial = ({slot: start(slot) for slot in slots} for slots in (step.fixed, step.carried))
     meetings = Meetings(job, inputs, outputs)
 
     def prepare(arrived: Tiles) -> Tiles:

@@ -80,7 +80,7 @@ def _pad(loop: Loop, size: Size) -> Padded:
         x = jnp.broadcast_to(x.astype(dtype), (len(x), rows, x.shape[-1]))
         return jnp.pad(x if narrow else gates(x, 2), [(0, 0), (0, size.rows - rows), (0, 0)])
 
-    tiles = named("vector", loop.vectors) | named("state", loop.initial)
+    tiles = named("vector", (loop.vectors, loop.bias)) | named("state", loop.initial)
     controls = {name: grow(x, control_type(x), x.shape[-1] == 1) for name, x in named("control", loop.controls).items()}
     if (rows, width) != size[2:]:
         controls["valid"] = grow(jnp.ones((1, 1, width)), jnp.bfloat16)
@@ -142,7 +142,7 @@ def _forward(layer: _Layer, padded: Padded) -> tuple[Arrays, Any]:
 
 def _backward(layer: _Layer, residuals: tuple[Padded, Arrays], cotangents: Arrays) -> tuple[Padded]:
     padded, saved = residuals
-    given = {f"d_{name}": x for name, x in (jax.tree.map(jnp.zeros_like, padded.arrays) | cotangents).items()}
+    given = {f"d_{name}": x for name, x in cotangents.items()}
     if padded.memory:
         given |= {"weights": jax.nn.softmax(saved["scores"]), "d_scores_outside": cotangents["scores"]}
     results = layer.launch(layer.passes.backward, padded, saved | given)

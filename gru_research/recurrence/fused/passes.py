@@ -25,8 +25,8 @@ from gru_research.recurrence.fused.program import (
     schedule,
 )
 from gru_research.recurrence.fused.tracing import Trace, Unsupported, exchange, trace
-from gru_research.recurrence.links import Links, pieces, score_terms
-from gru_research.recurrence.step import Loop, Step, take_step
+from gru_research.recurrence.links import Links, score_terms
+from gru_research.recurrence.step import Loop, Step, biased, take_step
 
 Arrays = dict[str, Array]
 
@@ -122,7 +122,7 @@ def derive(step: Step, loop: Loop) -> Passes:
 def _derive(step: Step, structure: Any, leaves: tuple[Any, ...], memory: tuple[int, int, bool] | None) -> Passes:
     loop = structure.unflatten(leaves)
     units, controls = loop.shape[1], named("control", loop.controls)
-    varied = {"projected": loop.projected} | named("state", loop.initial) | named("vector", loop.vectors)
+    varied = {"projected": loop.projected} | named("state", loop.initial) | named("vector", (loop.vectors, loop.bias))
     widths = {name: x.shape[-1] for name, x in varied.items()}
     widths |= {name: units if x.shape[-1] == 1 else x.shape[-1] for name, x in controls.items()}
     every = [*widths.values(), *(length for matrix in loop.recurrent.values() for length in matrix.shape)]
@@ -157,13 +157,12 @@ def _trace_both_ways(step: Step, loop: Loop, gates: dict[str, int]) -> tuple[Tra
         def tree(prefix: str, like: Any, arrays: Arrays) -> Any:
             return unnamed(prefix, jax.tree.structure(like), arrays)
 
-        links = Links(
-            multiply, lambda x: exchanged(ATTEND, "query", "d_context", x, units), tree("vector", loop.vectors, varied)
-        )
+        vectors, bias = tree("vector", (loop.vectors, loop.bias), varied)
+        links = Links(multiply, lambda x: exchanged(ATTEND, "query", "d_context", x, units), vectors)
         typed = jax.tree.map(
             lambda x, like: x.astype(like.dtype), tree("control", loop.controls, controls), loop.controls
         )
-        projected = pieces(varied["projected"], units)
+        projected = biased(varied["projected"], bias, units)
         state, outputs = take_step(step, links, tree("state", loop.initial, varied), projected, typed)
         structures.append(jax.tree.structure(outputs))
         return named("state", state) | named("output", outputs)
@@ -201,8 +200,8 @@ def _worth_saving(traced: Trace, forward: list[Operation], needed: Callable[[set
     for name, operands, results, _ in operations:
         terms = [number for number in operands if number not in vectors]
         read_once = all(readers[number] == 1 and (number in saved or number in projected) for number in terms)
-        if name == "add" and read_once and saved.intersection(terms):
-            saved.update(results)
+        if name == "add" and terms and read_once:
+            (saved if saved.intersection(terms) else projected).update(results)
     return saved
 
 

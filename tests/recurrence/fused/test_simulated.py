@@ -6,10 +6,17 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
 
-from experiments.benchmarks.loops import in_float32, make_decoder, make_loop, with_gradients
+from experiments.benchmarks.loops import in_float32, make_decoder, make_loop, with_gradients, worst_error
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.classic import gru, gru_2014, lstm
 from gru_research.cells.gates import sigmoid, tanh
+from gru_research.core.mesh import MeshConfig, Shards
+from gru_research.core.noise import Dropout
+from gru_research.models.blueprint import Blueprint
+from gru_research.models.config import ModelConfig
+from gru_research.models.seq2seq import Seq2Seq
+from gru_research.outputs.config import OutputConfig
+from gru_research.recurrence.fused import backend
 from gru_research.recurrence.fused.layer import Target
 from gru_research.recurrence.fused.plan import Limits, Tiling
 from gru_research.recurrence.step import Unrolled
@@ -75,6 +82,32 @@ def test_a_decoder_in_teams_whose_blocks_do_not_divide_the_rows():
     assert [(grid.peers, grid.team) for grid in target.launcher.grids] == [(24, 2)] * 2
 
 
+@pytest.mark.parametrize(("place", "score"), [("inside", "additive"), ("conditional", "dot")])
+def test_a_pack_of_whole_models_has_the_loss_and_gradients_of_the_reference(monkeypatch, place, score):
+    target, random = simulated(), np.random.default_rng(0)
+    monkeypatch.setattr(backend, "obstacle", lambda *_: None)
+    monkeypatch.setattr(backend, "target", lambda *_: target)
+    batch = {
+        side: random.integers(4, 16, (6, 5)) * (np.arange(5) < np.c_[[5, 5, 4, 3, 1, 0]])
+        for side in ("source", "target")
+    }
+
+    def model(name, dtype):
+        config = ModelConfig(hidden_size=24, embedding_size=16, attention=place, attention_score=score, backend=name)
+        layer = OutputConfig().build(np.ones(16), Shards(), dtype)
+        return Blueprint(lambda rngs: Seq2Seq(config, gru, 16, layer, rngs), MeshConfig().build())
+
+    def measured(blueprint):
+        noise = Dropout(1, vertical=0.2, horizontal=0.2, output=0.2)
+        return quickly(jax.vmap(jax.value_and_grad(lambda p: blueprint.bind(p).loss(batch, noise))), params)
+
+    shapes = model("fused", "bfloat16").shapes
+    params = {name: 0.25 * random.standard_normal((2, *x.shape), np.float32) for name, x in shapes.items()}
+    # All of the model rounds to bfloat16 here, and not only its loops.
+    assert worst_error(measured(model("fused", "bfloat16")), measured(model("reference", "float32"))) < 0.03
+    assert len(target.launcher.grids) == 4
+
+
 def tight(block=Block):
     """At width 320 the ring holds neither operand whole."""
     return simulated(Limits(132, 88 * 1024), Tiling(16), Tiling(16), block)
@@ -137,7 +170,11 @@ def test_nested_vmap_adds_jobs_and_no_blocks():
 def test_gradient_through_shard_map():
     loop, rows = make_loop(gru, rows=6), PartitionSpec(None, "data")
     specs = loop._replace(
-        projected=rows, recurrent=PartitionSpec(), vectors=PartitionSpec(), initial=PartitionSpec("data")
+        projected=rows,
+        recurrent=PartitionSpec(),
+        vectors=PartitionSpec(),
+        initial=PartitionSpec("data"),
+        bias=PartitionSpec(),
     )
     out_specs = [Unrolled(rows, PartitionSpec("data"))]
     mesh = Mesh(np.array(jax.devices()[:2]), ("data",))
