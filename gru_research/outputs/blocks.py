@@ -53,7 +53,7 @@ def _add_at(total: Array, start: Array, part: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(total, lax.dynamic_slice_in_dim(total, start, len(part)) + part, start, 0)
 
 
-def _evaluate(plan: Plan, table: Array, bias: Array, tokens: Tokens, smoothing: Rate, gradients: bool) -> Any:
+def _evaluate(plan: Plan, table: Array, bias: Array, tokens: Tokens, smoothing: Rate | None, gradients: bool) -> Any:
     """The loss, and with `gradients` its derivatives by the table, the bias and the hidden states."""
     tokens = jax.tree.map(jnp.asarray, tokens)
     shards, dtype, count, rows = plan.shards, plan.dtype, len(tokens.targets), len(table)
@@ -62,6 +62,8 @@ def _evaluate(plan: Plan, table: Array, bias: Array, tokens: Tokens, smoothing: 
 
     def expected_logits(table: Array, bias: Array, hidden: Array) -> Array:
         target = (shards.own_rows(table, tokens.targets) * hidden).sum(-1) + shards.own_rows(bias, tokens.targets)
+        if smoothing is None:
+            return -(tokens.weights * target).sum()
         # Spare rows are zero, so they add nothing to the sums.
         mean = ((hidden * jnp.where(real[:, None], table, 0).sum(0)[None]).sum(-1) + (bias * real).sum()) / plan.words
         return -(tokens.weights * ((1 - smoothing) * target + smoothing * mean)).sum()
@@ -132,12 +134,12 @@ def _evaluate(plan: Plan, table: Array, bias: Array, tokens: Tokens, smoothing: 
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def cross_entropy(plan: Plan, table: Array, bias: Array, tokens: Tokens, smoothing: Rate) -> Array:
-    """The weighted sum of smoothed cross-entropies. The token weights and `smoothing` count as constants."""
+def cross_entropy(plan: Plan, table: Array, bias: Array, tokens: Tokens, smoothing: Rate | None) -> Array:
+    """The weighted sum of smoothed cross-entropies. The token weights and any `smoothing` count as constants."""
     return _evaluate(plan, table, bias, tokens, smoothing, gradients=False)
 
 
-def _forward(plan: Plan, table: Array, bias: Array, tokens: Tokens, smoothing: Rate) -> Any:
+def _forward(plan: Plan, table: Array, bias: Array, tokens: Tokens, smoothing: Rate | None) -> Any:
     total, (d_table, d_bias, d_hidden) = _evaluate(plan, table, bias, tokens, smoothing, gradients=True)
     return total, (d_table, d_bias, d_hidden.astype(tokens.hidden.dtype))
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gru_research.core.noise import Dropout, Rate
+from gru_research.core.noise import Dropout, Rate, is_off
 from gru_research.core.numerics import matmul, widen
 from gru_research.outputs import blocks
 from gru_research.outputs.layer import IMPOSSIBLE, OutputLayer, Params, Predictor, Shortlist, Tokens, word_table
@@ -28,7 +28,9 @@ class Softmax(OutputLayer):
 
     def _cross_entropy(self, params: Params, tokens: Tokens, words: int, smoothing: Rate) -> Array:
         plan = blocks.plan(words, len(tokens.targets), len(params["table"]), self.shards, self.dtype)
-        return blocks.cross_entropy(plan, params["table"], params["word_bias"], tokens, smoothing)
+        return blocks.cross_entropy(
+            plan, params["table"], params["word_bias"], tokens, None if is_off(smoothing) else smoothing
+        )
 
     def exact_loss(self, params: Params, tokens: Tokens) -> Array:
         return self._cross_entropy(params, tokens, self.size, 0.0)

@@ -11,12 +11,11 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from gru_research.recurrence.fused.device import POSITIONS, ROWS, Index, Ref, Tile
+from gru_research.recurrence.fused.gradient import Arrays
 from gru_research.recurrence.fused.job import Job
 from gru_research.recurrence.fused.plan import Plan, Size, round_up
 from gru_research.recurrence.fused.program import Slot
 from gru_research.recurrence.links import MASKED, Memory, mix, score_terms
-
-Arrays = dict[str, Array]
 
 # The score of a position that only fills the last chunk.
 _ABSENT = -1e30

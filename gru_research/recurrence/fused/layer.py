@@ -10,7 +10,8 @@ from jax import Array
 
 from gru_research.recurrence.fused import attention, kernel
 from gru_research.recurrence.fused.device import ROWS, Launcher
-from gru_research.recurrence.fused.passes import Arrays, Pass, Passes, control_type, derive, named, unnamed
+from gru_research.recurrence.fused.gradient import Arrays, named, unnamed
+from gru_research.recurrence.fused.passes import Pass, Passes, control_type, derive
 from gru_research.recurrence.fused.plan import LANE, Limits, Size, Tiling, choose, round_up
 from gru_research.recurrence.links import Attended
 from gru_research.recurrence.step import Loop, Step, Unrolled
@@ -45,23 +46,20 @@ def run(step: Step, loops: Sequence[Loop], reverse: tuple[bool, ...], remat: boo
     """Unrolls one or two directions, in one launch going forward and one going back."""
     passes, size, (rows, width) = derive(step, loops[0]), padded_size(loops), loops[0].shape
     layer = functools.partial(_recur, _Layer(passes, size, reverse, target))
-    results = (jax.checkpoint(layer) if remat else layer)(
-        jax.tree.map(lambda *x: jnp.stack(x), *(_pad(loop, size) for loop in loops))
-    )
+    padded = jax.tree.map(lambda *x: jnp.stack(x), *(_pad(loop, size) for loop in loops))
+    results = (jax.checkpoint(layer) if remat else layer)(padded)
 
     def shrink(x: Array) -> Array:
         return x.reshape(*x.shape[:2], -1, size.width)[:, :rows, :, :width].reshape(len(x), rows, -1)
 
     def unrolled(k: int, loop: Loop) -> Unrolled:
+        structure = jax.tree.structure(loop.initial)
         arrays = {name: shrink(x[k]) for name, x in results.items() if name != "scores"}
-        outputs = unnamed("output", passes.outputs, arrays)
+        outputs, state = unnamed("output", passes.outputs, arrays), unnamed("state", structure, arrays)
         if loop.memory:
-            outputs = Attended(
-                outputs, jax.nn.softmax(results["scores"][k, :, :rows, None, : loop.memory.mask.shape[1]])
-            )
-        return Unrolled(
-            outputs, jax.tree.map(lambda x: x[0], unnamed("state", jax.tree.structure(loop.initial), arrays))
-        )
+            scores = results["scores"][k, :, :rows, None, : loop.memory.mask.shape[1]]
+            outputs = Attended(outputs, jax.nn.softmax(scores))
+        return Unrolled(outputs, jax.tree.map(lambda x: x[0], state))
 
     return [unrolled(k, loop) for k, loop in enumerate(loops)]
 

@@ -1,8 +1,4 @@
-"""One forward and one backward step as programs: the step and its `jax.vjp`, traced together and then cut apart.
-
-Arrays go by name: `projected`, and `state{k}`, `vector{k}`, `control{k}` and `output{k}` for the leaves of a loop's
-trees. Matrix k multiplies `operand{k}`, attention takes a `query`, and a gradient's name starts with `d_`.
-"""
+"""Cuts the trace of a step and its gradient into a forward and a backward pass, and decides what is saved."""
 
 import collections
 import dataclasses
@@ -14,21 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gru_research.recurrence.fused.program import (
-    ATTEND,
-    PRODUCT,
-    Operation,
-    Program,
-    Slot,
-    ancestors,
-    hoistable,
-    schedule,
-)
-from gru_research.recurrence.fused.tracing import Trace, Unsupported, exchange, trace
-from gru_research.recurrence.links import Links, score_terms
-from gru_research.recurrence.step import Loop, Step, biased, take_step
-
-Arrays = dict[str, Array]
+from gru_research.recurrence.fused.gradient import named, score_programs, trace_both_ways
+from gru_research.recurrence.fused.program import PRODUCT, Operation, Program, Slot, ancestors, hoistable, schedule
+from gru_research.recurrence.fused.tracing import Trace, Unsupported
+from gru_research.recurrence.step import Loop, Step
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -87,16 +72,6 @@ class Passes(NamedTuple):
         return " ".join("+".join(map(text, stage.exchanges)) for stage in self.forward.program.meetings)
 
 
-def named(prefix: str, tree: Any) -> Arrays:
-    """The leaves of a tree, by name."""
-    return {f"{prefix}{k}": leaf for k, leaf in enumerate(jax.tree.leaves(tree))}
-
-
-def unnamed(prefix: str, structure: Any, arrays: Mapping[str, Array]) -> Any:
-    """The inverse of `named`."""
-    return structure.unflatten(arrays[f"{prefix}{k}"] for k in range(structure.num_leaves))
-
-
 def control_type(control: Array) -> Any:
     """The type in which a control is stored."""
     return jnp.bfloat16 if control.dtype == jnp.bool_ else jnp.float32
@@ -129,63 +104,11 @@ def _derive(step: Step, structure: Any, leaves: tuple[Any, ...], memory: tuple[i
     if any(width % units for width in every) or (memory and set(memory[:2]) != {units}):
         raise Unsupported("a layer of another width than its state")
 
-    traced, outputs = _trace_both_ways(step, loop, {name: width // units for name, width in widths.items()})
+    traced, outputs = trace_both_ways(step, loop, {name: width // units for name, width in widths.items()})
     types = {name: control_type(x) for name, x in controls.items() if x.shape[0] > 1} | {"projected": jnp.bfloat16}
     types |= {f"{d}output{k}": jnp.bfloat16 for d in ("", "d_") for k in range(outputs.num_leaves)}
-    scores = _score_programs(memory[2]) if memory else (None, None)
+    scores = score_programs(memory[2]) if memory else (None, None)
     return Passes(*_cut(traced, types | {"d_projected": jnp.bfloat16}, scores), outputs)
-
-
-def _trace_both_ways(step: Step, loop: Loop, gates: dict[str, int]) -> tuple[Trace, Any]:
-    """The step with its gradient, and the structure of its outputs."""
-    (rows, units), keys, structures = loop.shape, sorted(loop.recurrent), []
-
-    def forward(controls: Arrays, varied: Arrays) -> Arrays:
-        def exchanged(kind: str, array: str, d_array: str, operand: Array, width: int) -> Array:
-            # The marker makes JAX ask for this gradient even where a cut keeps it from the operand.
-            there: Any = jax.custom_vjp(lambda x, marker: exchange(kind, array, x, width))
-            there.defvjp(
-                lambda x, marker: (exchange(kind, array, x, width), None),
-                lambda _, d: (exchange(kind, d_array, d, operand.shape[-1]), None),
-            )
-            return there(operand.astype(jnp.float32), varied["marker"])
-
-        def multiply(key: Any, operand: Array) -> Array:
-            k = keys.index(key)
-            return exchanged(PRODUCT, f"operand{k}", f"d_product{k}", operand, loop.recurrent[key].shape[1])
-
-        def tree(prefix: str, like: Any, arrays: Arrays) -> Any:
-            return unnamed(prefix, jax.tree.structure(like), arrays)
-
-        vectors, bias = tree("vector", (loop.vectors, loop.bias), varied)
-        links = Links(multiply, lambda x: exchanged(ATTEND, "query", "d_context", x, units), vectors)
-        typed = jax.tree.map(
-            lambda x, like: x.astype(like.dtype), tree("control", loop.controls, controls), loop.controls
-        )
-        projected = biased(varied["projected"], bias, units)
-        state, outputs = take_step(step, links, tree("state", loop.initial, varied), projected, typed)
-        structures.append(jax.tree.structure(outputs))
-        return named("state", state) | named("output", outputs)
-
-    def arguments(given: Mapping[str, Any]) -> tuple[Arrays, Arrays]:
-        controls = {name: x for name, x in given.items() if name.startswith("control")}
-        return controls, {name: given[name] for name in gates if name not in controls}
-
-    def both_ways(given: Arrays) -> Arrays:
-        controls, varied = arguments(given)
-        results, pull_back = jax.vjp(functools.partial(forward, controls), varied)
-        (d,) = pull_back({name: given[f"d_{name}"] for name in results})
-        # A vector's gradient is a running sum over time.
-        d |= {name: given[f"d_{name}"] + d[name] for name in d if name.startswith("vector")}
-        return results | {f"d_{name}": x for name, x in d.items() if name != "marker"}
-
-    gates = gates | {"marker": 1}
-    shapes = {name: jax.ShapeDtypeStruct((rows, count * units), jnp.float32) for name, count in gates.items()}
-    cotangents = jax.eval_shape(forward, *arguments(shapes)) | {
-        k: x for k, x in shapes.items() if k.startswith("vector")
-    }
-    more = {f"d_{name}": x.shape[-1] // units for name, x in cotangents.items()}
-    return trace(both_ways, gates | more, loop.shape), structures[0]
 
 
 def _worth_saving(traced: Trace, forward: list[Operation], needed: Callable[[set[int]], list[Operation]]) -> set[int]:
@@ -243,19 +166,3 @@ def _cut(traced: Trace, types: dict[str, Any], scores: tuple[Any, Any]) -> tuple
     saved = {slot: number for slot, number in saveable.items() if slot in backward.streamed}
     inference, forward = (build(traced.inputs, outputs, set(), False) for outputs in (results, results | saved))
     return inference, forward, backward, shared or "d_projected"
-
-
-def _score_programs(additive: bool) -> tuple[Program, Program]:
-    def both_ways(given: Arrays) -> Arrays:
-        vector = given["score_vector"] if additive else None
-        term, pull_back = jax.vjp(lambda query: score_terms(given["keys"], query, vector), given["query"])
-        return {"term": term, "d_query": pull_back(given["d_term"])[0]}
-
-    inputs, operations, outputs = trace(
-        both_ways, dict.fromkeys(("keys", "query", "score_vector", "d_term"), 1), (1, 1)
-    )
-    term, d_query = (
-        schedule(ancestors(operations, [outputs[slot]]), inputs, {slot: outputs[slot]})
-        for slot in (Slot("term"), Slot("d_query"))
-    )
-    return term, d_query

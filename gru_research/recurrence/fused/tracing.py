@@ -113,6 +113,8 @@ class _Flattener:
         def refuse(what: str) -> list[Value]:
             return [self.emit("unsupported", joined, 1, what) for _ in equation.outvars]
 
+        if params.get("broadcast_dimensions") and params["broadcast_dimensions"][-1] != len(params["shape"]) - 1:
+            return refuse("an axis after that of the units")
         if name in _TRANSPARENT:
             return operands[:1]
         if name in _CALLS:

@@ -80,6 +80,7 @@ def cell_with(function):
     [
         *((BUILT_IN[name], "a reduction over units") for name in cases.NORMALISED),
         (cell_with(lambda x: jnp.concatenate(jnp.split(x, 2, -1)[::-1], -1)), "on parts of a gate"),
+        (cell_with(lambda x: jnp.tanh(jnp.concatenate([x, x], -1)[..., None])[:, : x.shape[1], 0]), "an axis after"),
         (cell_with(lambda x: x[:, ::-1]), "the primitive `rev`"),
         (cell_with(lambda x: x * jnp.arange(x.shape[1], dtype=x.dtype)[None]), "the primitive `iota`"),
         (cell_with(lambda x: x * np.ones((1, x.shape[1]), np.float32)), "a constant array"),

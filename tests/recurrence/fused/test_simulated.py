@@ -139,6 +139,27 @@ def test_cut_gradients(cell):
     assert_matches_reference(cell, [make_loop(cell)], simulated())
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_random_cells(seed):
+    """Values are reused at random, which decides what can be saved as a sum, hoisted or put in one meeting."""
+
+    @as_cell
+    def drawn(g, h):
+        random, values = np.random.default_rng(seed), [h, *g.input("a", "b", "c"), g.vector("v")]
+
+        def pick():
+            return values[-1 - min(random.geometric(0.3) - 1, len(values) - 1)]
+
+        for names in (["a", "b"], ["c"], ["d"])[: random.integers(1, 4)]:
+            values.extend(g.recur(tanh(pick() + h), *names))
+            for kind in random.integers(0, 5, 4):
+                x, y = pick(), pick()
+                values.append([x + y, x + y, x * sigmoid(y), jnp.sin(x) - y, x + jax.lax.stop_gradient(y)][kind])
+        return 0.5 * h + 0.5 * tanh(0.3 * (values[-1] + values[1] + pick()))
+
+    assert_matches_reference(drawn, [make_loop(drawn, controls=("mask",), seed=seed)], simulated())
+
+
 def test_remat_runs_the_forward_pass_again():
     target = simulated()
     assert_matches_reference(gru, [make_loop(gru)], target, remat=True)
