@@ -12,7 +12,7 @@ from gru_research import Config, grid, preset
 
 def get_config() -> Config:
     """Multi30k, whose encoder and decoder the kernel can both run."""
-    return preset("multi30k")
+    return preset("multi30k").override({"train.valid_every": 2000, "train.checkpoint_every": 2000})
 
 
 def get_sweep() -> list[dict[str, Any]]:

@@ -31,7 +31,6 @@ from gru_research.core.numerics import compute_dtype
 from gru_research.recurrence import backends
 from gru_research.recurrence.unroll import prepare, to_time_major, unroll
 
-OURS = ("auto", "scan", "fused")
 FLAX, EAGER, GRAPHED = "Flax", "PyTorch", "PyTorch, graphed"
 # On a CPU a case gets this, over steps * rows * width^2, samples: from one for a call of seconds up to five.
 CPU_WORK = 3.5e9
@@ -99,19 +98,21 @@ def _forward_and_back(layer: Callable[..., Array], params: Any, x: Array, cotang
     return jax.vjp(lambda params, x: layer(params, x, lengths).astype(x.dtype), params, x)[1](cotangent)
 
 
-def _jax_contenders(case: Case) -> tuple[dict[str, Contender], dict[str, object]]:
+def _jax_contenders(case: Case, names: Sequence[str]) -> tuple[dict[str, Contender], dict[str, object]]:
     """Ours and Flax, with float32 parameters and the device's usual compute type; what `auto` chose, and its error."""
     cell, dtype, (inputs, cotangent, lengths) = find_cell(case.cell), compute_dtype(), case.data()
     data = jax.device_put((inputs.astype(dtype), cotangent.astype(dtype), lengths))
 
-    def contender(layer: Callable[..., Array], init: Callable[[Array], Any], data: Any = data) -> Contender:
+    def contender(
+        layer: Callable[..., Array], init: Callable[[Array], Any], data: Any = data, options: Any = None
+    ) -> Contender:
         # Only shapes matter to the time, and compiling the real initialisers would take longer than the benchmark.
         draw = np.random.default_rng(0).standard_normal
         shapes = jax.eval_shape(init, jax.random.key(0))
         params = jax.tree.map(lambda x: jax.device_put(draw(x.shape, np.float32) * case.width**-0.5), shapes)
         # Else a backend would be credited with the tracing that the one before it did.
         jax.clear_caches()
-        return measure.compiled(functools.partial(_forward_and_back, layer), params, *data)
+        return measure.compiled(functools.partial(_forward_and_back, layer), params, *data, options=options)
 
     def ours(backend: Any, params: Any, x: Array, lengths: Any) -> Array:
         return unroll(cell, params, x, lengths=lengths, backend=backend, dtype=x.dtype, time_major=True).outputs
@@ -121,7 +122,7 @@ def _jax_contenders(case: Case) -> tuple[dict[str, Contender], dict[str, object]
 
     init = functools.partial(init_cell, cell, input_size=case.width, hidden_size=case.width)
     loops = [jax.eval_shape(loop, jax.random.key(0))]
-    able = [name for name in OURS if not backends.obstacle(name, cell, loops)]
+    able = [name for name in dict.fromkeys(["auto", *names]) if not backends.obstacle(name, cell, loops)]
     contenders = {name: contender(functools.partial(ours, name), init) for name in able}
     kind: Any = {"gru": linen.GRUCell, "lstm": linen.OptimizedLSTMCell, "peephole_lstm": LinenPeephole}[case.cell]
     rnn = linen.RNN(kind(case.width, dtype=dtype), time_major=True)
@@ -133,7 +134,7 @@ def _jax_contenders(case: Case) -> tuple[dict[str, Contender], dict[str, object]
     if dtype != jnp.float32:
         with jax.default_matmul_precision("highest"):
             wide = (*(x.astype(jnp.float32) for x in data[:2]), data[2])
-            exact = contender(functools.partial(ours, "reference"), init, wide).call()
+            exact = contender(functools.partial(ours, "reference"), init, wide, measure.UNTUNED).call()
         notes["auto's gradient error"] = worst_error(contenders["auto"].call(), exact)
     return contenders, notes
 
@@ -185,9 +186,9 @@ class Row(NamedTuple):
         return self.ms[peer] / self.ms[ours] if peer in self.ms and ours in self.ms else None
 
 
-def prepare_case(repeats: int | None, case: Case) -> Callable[[], Row]:
+def prepare_case(names: Sequence[str], repeats: int | None, case: Case) -> Callable[[], Row]:
     """Compiles every system for one case. The result times them."""
-    contenders, notes = _jax_contenders(case)
+    contenders, notes = _jax_contenders(case, names)
     if importlib.util.find_spec("torch") and jax.default_backend() in ("cpu", "gpu"):
         contenders |= _torch_contenders(case, jax.default_backend() == "gpu")
     affordable = int(np.clip(CPU_WORK / (case.steps * case.rows * case.width**2), 1, 5))
@@ -255,19 +256,23 @@ def main(arguments: Sequence[str]) -> None:
     cases = [case for case in CASES if flags.FLAGS.only in str(case)]
     if not cases:
         sys.exit(f"No case contains {flags.FLAGS.only!r}. The cases are: {'; '.join(map(str, CASES))}.")
-    prepare_one, rows = functools.partial(prepare_case, flags.FLAGS.repeats), []
+    prepare_one, rows = functools.partial(prepare_case, flags.FLAGS.also, flags.FLAGS.repeats), []
     workers = flags.FLAGS.workers or processes.default_workers()
     for case, row in zip(cases, processes.measure_apart(prepare_one, cases, workers, timeout=600), strict=True):
         if isinstance(row, processes.Failure):
-            sys.exit(f"{case}: {row.reason}")
+            print(f"{case} failed: {row.reason}", file=sys.stderr)
+            continue
         print(case, {name: round(ms, 3) for name, ms in row.ms.items()}, row.notes, file=sys.stderr)
         rows.append(row)
     print(report(rows, Path(flags.FLAGS.folder), workers))
+    if len(rows) < len(cases):
+        sys.exit(f"{len(cases) - len(rows)} row(s) failed, and are missing from the table.")
 
 
 if __name__ == "__main__":
     flags.DEFINE_string("only", "", "Runs only the cases whose name, such as 'gru 50, 64, 256', contains this.")
     flags.DEFINE_integer("repeats", None, "Samples of each system; 1 to 5 on a CPU and 7 elsewhere.", lower_bound=1)
     flags.DEFINE_integer("workers", None, "Rows that compile at a time; on a GPU, one for each core.", lower_bound=1)
+    flags.DEFINE_list("also", "", "Backends to time besides auto, such as scan,fused.")
     flags.DEFINE_string("folder", str(measure.RESULTS), "Where to write.")
     app.run(main)

@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import re
+import shlex
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +15,8 @@ from typing import Any, NamedTuple
 import jax
 
 RESULTS = Path(__file__).resolve().parents[2] / "docs" / "results"
+# Compiler options for a program whose speed hardly matters. Tuning is most of the time that compiling takes on a GPU.
+UNTUNED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 class Contender(NamedTuple):
@@ -32,10 +35,10 @@ class Contender(NamedTuple):
     peak_bytes: int | None = None
 
 
-def compiled(function: Callable[..., Any], *arguments: Any) -> Contender:
+def compiled(function: Callable[..., Any], *arguments: Any, options: Mapping[str, Any] | None = None) -> Contender:
     """A JAX function, compiled for these arguments. Its memory is the compiler's own account."""
     start = time.perf_counter()
-    executable = jax.jit(function).lower(*arguments).compile()
+    executable = jax.jit(function).lower(*arguments).compile(options and dict(options))
     seconds = time.perf_counter() - start
     use: Any = executable.memory_analysis()
     peak = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes - use.alias_size_in_bytes
@@ -80,6 +83,7 @@ def device_name() -> str:
 def provenance(command: str, packages: Iterable[str] = ("jax", "flax")) -> str:
     """The sentence that says how a table was made."""
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    command = f"XLA_FLAGS={shlex.quote(flags)} {command}" if (flags := os.getenv("XLA_FLAGS")) else command
     return f"Written by `{command}` on {device_name()} ({platform.machine()}), with {versions}."
 
 

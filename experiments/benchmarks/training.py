@@ -90,7 +90,7 @@ def prepare(system: Peer | dict[str, Any]) -> Callable[[], Row]:
 def _systems(on_gpu: bool) -> list[tuple[str, Peer | dict[str, Any]]]:
     ours = {"Ours, attention inside the loop": {}, "Ours, attention after the stack": {"model.attention": "after"}}
     if on_gpu:
-        ours |= {f"{name}, scan": changes | {"model.backend": "scan"} for name, changes in ours.items()}
+        ours["Ours, attention inside the loop, on the scan"] = {"model.backend": "scan"}
     ways = {"random batches": {"random": True}, "our batches": {}}
     ways |= {"our batches, in a CUDA graph": {"graphed": True}} if on_gpu else {}
     precisions = ("float32", "float16", "bfloat16") if on_gpu else ("float32",)
@@ -103,10 +103,11 @@ def main() -> None:
     processes.share_the_gpu()
     on_gpu, workers, best = jax.default_backend() == "gpu", processes.default_workers(), dict[str, Row]()
     names, systems = zip(*_systems(on_gpu), strict=True)
-    for name, row in zip(names, processes.measure_apart(prepare, systems, workers, timeout=1200), strict=True):
+    found = list(zip(names, processes.measure_apart(prepare, systems, workers, timeout=1200), strict=True))
+    print(*found, sep="\n", file=sys.stderr)
+    for name, row in found:
         if isinstance(row, processes.Failure):
             sys.exit(f"{name}: {row.reason}")
-        print(name, row, file=sys.stderr)
         best[name] = max(row, best.get(name, row), key=lambda row: row[SPEED])
     rows = [
         {"System": name, **row, "First row's speed-up": best[names[0]][SPEED] / row[SPEED]}

@@ -1,6 +1,6 @@
 """Tunes the fused kernel on this GPU, and writes the table that lets `auto` pick it.
 
-    python -m experiments.benchmarks.tune_fused --cells=gru,lstm --rows=64,128,256,512 --widths=256,512,1024
+    python -m experiments.benchmarks.tune_fused --cells=gru,lstm --rows=64,128,256 --widths=256,512,1024
 
 A size enters the table only if its fastest tiling is within 1% of float32 in every result and gradient, gives the
 same bits on 1,000 repeats, and beats the scan. Sizes compile side by side in other processes, so a kernel that
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl import app, flags
 
 from experiments.benchmarks import loops as random_loops
@@ -30,9 +31,9 @@ from gru_research.recurrence.fused.plan import Tiling, plans
 from gru_research.recurrence.step import Loop, Step
 
 TOLERANCE, REPEATS = 0.01, 1000
-# The kernel must beat the scan on the short sequence, where its fixed costs weigh most. It is checked on the middle
-# one, and its tilings are compared on the long one, where a launch is a small share of the time.
-SHORT, CHECKED, LONG = 8, 32, 100
+# The kernel must beat the scan on the short sequence, where its fixed costs weigh most. Its tilings are compared on the
+# long one, where a launch is a small share of the time.
+SHORT, LONG = 8, 100
 _SOURCE_LENGTH = 24
 
 Result = dict[str, Any]
@@ -94,7 +95,7 @@ def time_tilings(case: Case, target: layer.Target, candidates: int) -> Callable[
             jax.eval_shape(lambda x: random_loops.with_gradients(run)(x, run(x)), loops)
         launch, shapes = launches[each, tiling]
         fill = _filler(shapes)
-        kernel = jax.jit(launch).lower(fill.out_info).compile()
+        kernel = jax.jit(launch).lower(fill.out_info).compile(measure.UNTUNED)
         return lambda: measure.Contender(functools.partial(kernel, fill()))
 
     kernels = [
@@ -104,7 +105,7 @@ def time_tilings(case: Case, target: layer.Target, candidates: int) -> Callable[
         }
         for each in (passes.forward, passes.backward)
     ]
-    return lambda: [measure.median_ms({k: make() for k, make in each.items()}, 3, 0.002) for each in kernels]
+    return lambda: [measure.median_ms({k: make() for k, make in each.items()}, 5, 0.003) for each in kernels]
 
 
 @functools.cache
@@ -115,39 +116,40 @@ def _filler(shapes: tuple[tuple[str, tuple[int, ...], Any], ...]) -> Any:
         waves = {name: jnp.sin(jnp.arange(shape[-1], dtype=jnp.float32)) / 32 for name, shape, _ in shapes}
         return {name: jnp.broadcast_to(waves[name].astype(dtype), shape) for name, shape, dtype in shapes}
 
-    return jax.jit(fill).lower().compile()
+    return jax.jit(fill).lower().compile(measure.UNTUNED)
 
 
-def trial(case: Case, target: layer.Target, repeats: int = REPEATS, steps: int = CHECKED) -> Callable[[], Result]:
+def trial(case: Case, target: layer.Target, repeats: int = REPEATS, steps: int = SHORT) -> Callable[[], Result]:
     """Compiles one pair of tilings, and the scan. The result checks the first, and times both."""
-    (step, loops), short = case.loops(steps), jax.device_put(case.loops(SHORT)[1])
-    fused = functools.partial(layer.run, step, reverse=case.reverse, remat=False, target=target)
-    scan = functools.partial(backends.run, step, reverse=case.reverse, backend="scan")
-    cotangent, short_cotangent = jax.device_put(
-        [random_loops.random_like(jax.eval_shape(scan, x)) for x in (loops, short)]
-    )
-    contenders = {
-        name: measure.compiled(random_loops.with_gradients(run), short, short_cotangent)
-        for name, run in (("fused", fused), ("scan", scan))
+    step, loops = case.loops(steps)
+    runs = {
+        "fused": functools.partial(layer.run, step, reverse=case.reverse, remat=False, target=target),
+        "scan": functools.partial(backends.run, step, reverse=case.reverse, backend="scan"),
+        "exact": random_loops.in_float32(step, case.reverse),
     }
+    cotangent = jax.device_put(random_loops.random_like(jax.eval_shape(runs["scan"], loops)))
     # Two inputs take turns. With one, a block that read too early would find the last run's equal values in memory.
     inputs = jax.device_put([loops, [loop._replace(projected=-loop.projected) for loop in loops]])
-    run = jax.jit(random_loops.with_gradients(fused))
-    first = [run(each, cotangent) for each in inputs]
-    exact = jax.jit(random_loops.with_gradients(random_loops.in_float32(step, case.reverse)))(inputs[0], cotangent)
-    error = random_loops.worst_error(first[0], exact)
 
-    @jax.jit
+    def compiled(function: Callable[..., Any], *arguments: Any) -> Any:
+        return jax.jit(function).lower(*arguments).compile(measure.UNTUNED)
+
     def still(same: jax.Array, these: Any, those: Any) -> jax.Array:
         return same & jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, these, those))).all()
 
-    start = jax.block_until_ready(still(jnp.array(True), first[0], first[0]))
+    programs = {name: compiled(random_loops.with_gradients(run), inputs[0], cotangent) for name, run in runs.items()}
+    first = [programs["fused"](each, cotangent) for each in inputs]
+    error = random_loops.worst_error(first[0], programs.pop("exact")(inputs[0], cotangent))
+    compare = compiled(still, np.True_, *first)
 
     def finish() -> Result:
-        same = start
+        same = np.True_
         for turn in range(repeats):
-            same = still(same, first[turn % 2], run(inputs[turn % 2], cotangent))
+            same = compare(same, first[turn % 2], programs["fused"](inputs[turn % 2], cotangent))
         result = {"error": round(error, 5), "repeatable": bool(same)}
+        contenders = {
+            name: measure.Contender(functools.partial(x, inputs[0], cotangent)) for name, x in programs.items()
+        }
         return result | {f"{name}_ms": round(ms, 4) for name, ms in measure.median_ms(contenders, 5, 0.004).items()}
 
     return finish
@@ -179,7 +181,7 @@ def _cases(options: Any) -> list[Case]:
     """Those that the kernel can run, largest first so that the processes get even shares."""
     cells = [find_cell(name).name for name in options.cells]
     layers = itertools.product(cells, ["layer"], options.rows, options.widths)
-    decoders = itertools.product(options.decoder_cells, options.places, options.rows, options.widths)
+    decoders = itertools.product(options.decoder_cells, options.places, options.rows, options.decoder_widths)
     cases = []
     for case in itertools.starmap(Case, (*layers, *decoders)):
         if reason := backend.obstacle(*case.shapes(LONG)):
@@ -212,7 +214,8 @@ def _run(options: Any) -> None:
     entries = {entry[:4]: entry for entry in (table.read(path) if path.exists() else ())}
     for case in cases:
         step, loops = case.shapes(LONG)
-        sizes = covered(case.rows, options.rows), covered(case.width, options.widths)
+        widths = options.widths if case.place == "layer" else options.decoder_widths
+        sizes = covered(case.rows, options.rows), covered(case.width, widths)
         key = (device.device_kind, derive(step, loops[0]).signature, *sizes)
         entries.pop(key, None)
         if case in results and admits(results[case]):
@@ -249,9 +252,10 @@ if __name__ == "__main__":
     flags.DEFINE_list("decoder_cells", "gru", "Cells to tune in a decoder of one layer with additive attention.")
     flags.DEFINE_list("places", "inside,conditional", "The places of that attention.")
     flags.DEFINE_string("cell_file", "", "A file of your own cells.")
-    flags.DEFINE(_Sizes(), "rows", "64,128,256,512", "Batch sizes on one device, times directions.")
+    flags.DEFINE(_Sizes(), "rows", "64,128,256", "Batch sizes on one device, times directions.")
     flags.DEFINE(_Sizes(), "widths", "256,512,1024", "Hidden sizes.")
-    flags.DEFINE_integer("candidates", 4, "Tilings to try for each pass, from the best guess on.", lower_bound=1)
+    flags.DEFINE(_Sizes(), "decoder_widths", "256,512", "Hidden sizes of decoders.")
+    flags.DEFINE_integer("candidates", 3, "Tilings to try for each pass, from the best guess on.", lower_bound=1)
     flags.DEFINE_integer("workers", None, "Processes that compile; by default one for each core.", lower_bound=1)
     flags.DEFINE_float("timeout", 180, "Seconds that one size may take.", lower_bound=0)
     flags.DEFINE_string("table", str(table.PATH), "The table to update.")

@@ -5,23 +5,23 @@
 Reads GRU_RESEARCH_DATA, and writes `docs/results/verbs-DEVICE.md`. Two CPU cores take about four minutes.
 """
 
+import functools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from absl import app, flags, logging
 
-from experiments.benchmarks import measure
+from experiments.benchmarks import measure, processes
 from gru_research import load
 from gru_research.core.text import read_lines
 from gru_research.training.loading import StoredRun
-
-_MULTI30K = flags.DEFINE_string("multi30k", None, "A run of the multi30k preset, to time decoding with.")
 
 _FLOOR = "Peak memory is at least that of the benchmark's own process, which each command inherits."
 
@@ -75,33 +75,50 @@ def commands(folder: Path, data: Path) -> Iterator[Row]:
         )
 
 
+def _decoding(workdir: str, case: tuple[int, int, int, int]) -> Callable[[], Row]:
+    members, beam, count, batch = case
+    test, translator = StoredRun(workdir).corpus().test, load([workdir] * members)
+    assert test
+    translate = measure.Contender(lambda: translator.translate(test.source[:count], beam_size=beam, batch_size=batch))
+    translate.call()
+    what = f"Python, warm: {count:,} Multi30k test sentences, beam {beam}, batches of {batch:,}, {members} member(s)"
+    repeats = 1 if measure.device_name().startswith("CPU") else 5
+    return lambda: {
+        "What": what,
+        "Seconds": statistics.median(measure.seconds_per_call(translate) for _ in range(repeats)),
+    }
+
+
 def decoding(workdir: str) -> Iterator[Row]:
     """The Python interface, warm."""
-    test = StoredRun(workdir).corpus().test
-    assert test
-    on_cpu = measure.device_name().startswith("CPU")
-    for members, beam, count in ((1, 1, 1000), (1, 5, 1000), (1, 5, 64), (8, 5, 64 if on_cpu else 1000)):
-        translator = load([workdir] * members)
-        for _ in range(2):
-            start = time.perf_counter()
-            translator.translate(test.source[:count], beam_size=beam, batch_size=64 if on_cpu else 1024)
-        what = f"Python, warm: {count:,} Multi30k test sentences, beam {beam}, {members} member(s)"
-        yield {"What": what, "Seconds": time.perf_counter() - start}
+    cases = [(1, 1, 1000, 64), (1, 5, 1000, 64)]
+    if measure.device_name().startswith("CPU"):
+        cases += [(1, 5, 64, 64), (8, 5, 64, 64)]
+    else:
+        cases += [(1, 5, 1000, 1024), (8, 5, 1000, 1024)]
+    for row in processes.measure_apart(functools.partial(_decoding, workdir), cases, processes.default_workers(), 600):
+        if isinstance(row, processes.Failure):
+            sys.exit(row.reason)
+        yield row
 
 
 def main(_: Sequence[str]) -> None:
     """Times everything once."""
     logging.set_verbosity(logging.WARNING)
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    processes.share_the_gpu()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["GRU_RESEARCH_CACHE"] = f"{folder}/cache"
-        rows = list(commands(Path(folder), Path(os.environ["GRU_RESEARCH_DATA"])))
-        rows += decoding(_MULTI30K.value) if _MULTI30K.value else []
-    note = measure.provenance("python -m experiments.benchmarks.verbs --multi30k=runs/multi30k")
-    text = f"# Time of each verb\n\n{note} Each row is one run. {_FLOOR}\n\n{measure.markdown_table(rows)}\n"
+        rows = list(commands(Path(folder), Path(os.environ["GRU_RESEARCH_DATA"]))) if flags.FLAGS.commands else []
+        rows += decoding(flags.FLAGS.multi30k) if flags.FLAGS.multi30k else []
+    command = "python -m experiments.benchmarks.verbs --multi30k=runs/multi30k"
+    note = measure.provenance(command if flags.FLAGS.commands else f"{command} --nocommands")
+    note += f" Each command is run once. {_FLOOR}" if flags.FLAGS.commands else ""
+    text = f"# Time of each verb\n\n{note}\n\n{measure.markdown_table(rows)}\n"
     measure.result_path("verbs", ".md").write_text(text)
     print(text)
 
 
 if __name__ == "__main__":
+    flags.DEFINE_string("multi30k", None, "A run of the multi30k preset, to time decoding with.")
+    flags.DEFINE_bool("commands", True, "Whether to time the command line.")
     app.run(main)

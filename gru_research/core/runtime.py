@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib.util
 import logging
 import os
 import platform
@@ -22,8 +23,11 @@ def keep_freed_memory() -> None:
     """Stops glibc from handing large blocks back to the kernel. It works best before JAX starts its threads.
 
     XLA on a CPU allocates its temporaries anew for every call, and faulting fresh pages in can take a third of a step.
+    With an accelerator there is nothing to gain, and one arena would make compiling threads wait for each other.
     """
-    if platform.libc_ver()[0] == "glibc":
+    # Asking JAX would open the device.
+    accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))) and os.getenv("JAX_PLATFORMS") != "cpu"
+    if platform.libc_ver()[0] == "glibc" and not accelerated:
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
             ctypes.CDLL(None).mallopt(option, value)
 

@@ -24,6 +24,8 @@ from gru_research.training.architecture import training_dropout
 from gru_research.training.config import Config
 
 _ROW = 1024
+# On a GPU, trying Triton for each product makes compiling slower, and a step no faster than with cuBLAS.
+_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
 class State(NamedTuple):
@@ -183,7 +185,8 @@ class Update:
             return programs.steps[shape_of(batches[0])], 0.0
         jax.block_until_ready(state)
         start, shardings = time.perf_counter(), jax.tree.map(lambda x: x.sharding, state)
-        step = jax.jit(jax.vmap(self.step) if self.packed else self.step, donate_argnums=0, out_shardings=shardings)
+        function = jax.vmap(self.step) if self.packed else self.step
+        step = jax.jit(function, donate_argnums=0, out_shardings=shardings, compiler_options=_COMPILER_OPTIONS)
         # Hosts tune a GPU program together, so they must all compile in one order.
         threads = os.cpu_count() if jax.process_count() == 1 else 1
         with record_backends() as choices, concurrent.futures.ThreadPoolExecutor(threads) as pool:

@@ -78,8 +78,14 @@ def loop_obstacle(step: Step, loops: Sequence[Loop], limits: Limits) -> str | No
 
 def unproven(step: Step, loops: Sequence[Loop]) -> str | None:
     """Why `auto` should not pick a kernel that could run, or None."""
-    kind = get_default_device().device_kind
-    if table.find(kind, step, loops):
+    device, passes, size = get_default_device(), derive(step, loops[0]), layer.padded_size(loops)
+    kind, both = device.device_kind, (passes.forward, passes.backward)
+    if table.find(kind, passes.signature, size):
+        return None
+    # The scan catches up only where the kernel must take rows in turns, which a larger step does sooner.
+    if table.vouches(kind, passes.signature, size) and all(
+        plans(x, size, limits_of(device))[0].rounds == 1 for x in both
+    ):
         return None
     steps, (rows, width) = loops[0].projected.shape[0], loops[0].shape
     return f"the tuning table has no entry for {step.name} on {kind} at {steps} steps, {rows} rows and width {width}"
@@ -90,7 +96,7 @@ def target(step: Step, loops: Sequence[Loop]) -> layer.Target:
     from gru_research.recurrence.fused import mosaic  # Imports Pallas, which is slow and differs between versions.
 
     device = get_default_device()
-    entry = table.find(device.device_kind, step, loops)
+    entry = table.find(device.device_kind, derive(step, loops[0]).signature, layer.padded_size(loops))
     return layer.Target(mosaic.launch, limits_of(device), *((entry.forward, entry.backward) if entry else ()))
 
 

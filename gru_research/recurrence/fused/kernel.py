@@ -94,16 +94,15 @@ def _compute(job: Job, inputs: Mapping[str, Ref], outputs: Mapping[str, Ref]) ->
         carried, current, unsent = loop
         following: Tiles = {}
 
-        def move_streams(*_: object) -> Tiles:
-            arrived = streams.swap(unsent)
-            streams.request(i + 2)
-            device.when(i > 0, lambda: streams.send(i - 1))
-            return device.lax.optimization_barrier(prepare(arrived))
+        def swap(*_: object) -> Tiles:
+            return device.lax.optimization_barrier(prepare(streams.swap(unsent)))
 
         def turn_over() -> None:
             # In a loop of one turn, or the compilers would move the work ahead down past the wait that it should fill.
-            once = device.lax.min(i + device.opaque(1), 1)
-            following.update(device.loop(once, move_streams, current))
+            following.update(device.loop(device.lax.min(i + device.opaque(1), 1), swap, current))
+            meetings.await_signal()
+            streams.request(i + 2)
+            device.when(i > 0, lambda: streams.send(i - 1))
 
         def collect(index: int) -> dict[str, list[Tile]]:
             # All that serves other steps is done while the blocks first meet.

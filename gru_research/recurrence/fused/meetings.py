@@ -19,15 +19,17 @@ def courier(job: Job, inputs: Mapping[str, Ref], outputs: Mapping[str, Ref]) -> 
     """
     device, products = job.device, Products(job, inputs, outputs)
 
-    def meet(count: Index) -> Index:
+    def meet(count: Index, first: bool = False) -> Index:
         device.await_barrier(job.scratch["published"])
         device.signal(job.number)
+        if first:
+            device.arrive(job.scratch["signalled"])
         device.await_count(job.number, count + job.plan.grid.peers)
         return count + job.plan.grid.peers
 
     def one_step(i: Index, count: Index) -> Index:
-        for stage in job.plan.step.program.meetings:
-            count = meet(count)
+        for index, stage in enumerate(job.plan.step.program.meetings):
+            count = meet(count, first=index == 0)
             if stage.products:
                 device.fence()
                 products.start(stage, i)
@@ -59,6 +61,11 @@ class Meetings:
                     tile = device.lax.select_n(self.valid, device.full(tile.shape, 0.0, tile.dtype), tile)
                 device.write(job.tile(self.outputs[name], job.time(i), gate), tile.astype(self.outputs[name].dtype))
         device.arrive(job.scratch["published"])
+
+    def await_signal(self) -> None:
+        """Waits until the courier has signalled for a step's first meeting. Copies in flight would delay that."""
+        if self.job.plan.step.program.meetings:
+            self.device.await_barrier(self.job.scratch["signalled"])
 
     def collect(self, i: Index, index: int) -> dict[str, list[Tile]]:
         """The results of a stage's exchanges."""

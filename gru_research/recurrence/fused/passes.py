@@ -67,7 +67,7 @@ class Passes(NamedTuple):
         """The meetings of a step, which set its cost: an LSTM's is "1x4", and `gru_2014`'s is "1x2 1x1"."""
 
         def text(each: Operation) -> str:
-            return f"{len(each.operands)}x{len(each.results)}" if each.name == PRODUCT else "attention"
+            return f"{len(each.operands)}x{len(each.results)}" if each.name == PRODUCT else each.name
 
         return " ".join("+".join(map(text, stage.exchanges)) for stage in self.forward.program.meetings)
 

@@ -97,7 +97,7 @@ class Plan:
             gates = [sum(len(product.results) for product in stage.products) for stage in step.program.stages]
             scratch["inbox"] = Buffer((team, max(gates), ROWS, units), jnp.float32, 4 * units)
         if step.program.meetings:
-            scratch["published"] = Barriers()
+            scratch["published"] = scratch["signalled"] = Barriers()
         if step.attends:
             scratch["met"] = Barriers()
         return scratch
@@ -141,12 +141,14 @@ def plans(step: Pass, size: Size, limits: Limits) -> list[Plan]:
     """Every plan that fits, with the best guess first."""
 
     def cost(plan: Plan) -> tuple[int, ...]:
-        # The widest tiles can spill registers. A team pays where the operand is wider than the result, as in a
-        # backward pass. Past half of the multiprocessors, fewer and wider blocks fetch the operand fewer times.
+        # As measured: the widest tiles spill registers. Attention wants many blocks, to share the rows. A team pays
+        # where the operand is wider than the result, as in a backward pass, and a pair is never far from the best.
+        # Past half of the multiprocessors, fewer and wider blocks fetch the operand fewer times.
         units, team = plan.tiling
         wide = any(len(exchange.operands) > len(exchange.results) for exchange in step.program.products)
+        teams = (2, 4, 1) if wide else TEAMS
         crowded = 2 * plan.groups * plan.grid.peers > limits.multiprocessors
-        return plan.rounds, units == UNITS[-1], -team if wide else team, crowded, units
+        return plan.rounds, units == UNITS[-1], units * step.attends, teams.index(team), crowded, units
 
     fitted = (fit(step, size, Tiling(units, team), limits) for units in UNITS for team in TEAMS)
     return sorted((plan for plan in fitted if plan), key=cost)

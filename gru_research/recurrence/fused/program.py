@@ -13,7 +13,7 @@ _SAME_NAME = "abs add cos div eq erf exp exp2 ge gt le log lt max min mul ne neg
 NATIVE = {name: name for name in _SAME_NAME.split()} | {name: f"bitwise_{name}" for name in ("and", "or", "not")}
 _BOOLEAN = ("and", "eq", "ge", "gt", "le", "lt", "ne", "not", "or")
 # The operations that are not elementwise.
-PRODUCT, ATTEND = "product", "attend"
+PRODUCT, ATTEND = "product", "attention"
 
 
 class Slot(NamedTuple):

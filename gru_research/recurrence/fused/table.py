@@ -2,14 +2,12 @@
 
 import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from gru_research.recurrence.fused.layer import padded_size
-from gru_research.recurrence.fused.passes import derive
-from gru_research.recurrence.fused.plan import Tiling
-from gru_research.recurrence.step import Loop, Step
+from gru_research.recurrence.fused.plan import Size, Tiling
+from gru_research.recurrence.fused.program import ATTEND
 
 PATH = Path(__file__).with_name("tuning.json")
 
@@ -58,13 +56,20 @@ def write(path: Path, entries: Iterable[Entry]) -> None:
     read.cache_clear()
 
 
-def find(device: str, step: Step, loops: Sequence[Loop]) -> Entry | None:
-    """The entry of the checked-in table that covers these loops."""
-    size, key = padded_size(loops), (device, derive(step, loops[0]).signature)
-    for entry in read(PATH):
-        inside = (
-            entry.rows[0] <= size.copies * size.rows <= entry.rows[1] and entry.width[0] <= size.width <= entry.width[1]
-        )
-        if entry[:2] == key and inside and size.steps >= entry.least_steps:
-            return entry
-    return None
+def _covers(entry: Entry, size: Size) -> bool:
+    inside = (
+        entry.rows[0] <= size.copies * size.rows <= entry.rows[1] and entry.width[0] <= size.width <= entry.width[1]
+    )
+    return inside and size.steps >= entry.least_steps
+
+
+def find(device: str, signature: str, size: Size) -> Entry | None:
+    """The entry of the checked-in table that was tuned for these products at this size."""
+    return next((entry for entry in read(PATH) if entry[:2] == (device, signature) and _covers(entry, size)), None)
+
+
+def vouches(device: str, signature: str, size: Size) -> bool:
+    """Whether these products were never tuned, and others were at this size, likewise with or without attention."""
+    entries = [entry for entry in read(PATH) if entry.device == device]
+    alike = (entry for entry in entries if (ATTEND in entry.signature) == (ATTEND in signature))
+    return all(entry.signature != signature for entry in entries) and any(_covers(entry, size) for entry in alike)

@@ -177,7 +177,6 @@ def test_auto_takes_the_kernel_only_where_the_table_does(hopper, monkeypatch, tm
         chosen().backend == chosen(BUILT_IN["lstm_coupled"]).backend == chosen(directions=2, rows=1).backend == "fused"
     )
     outside = [
-        {"cell": gru_2014},
         {"directions": 2},
         {"steps": 7},
         {"rows": 64},
@@ -186,6 +185,17 @@ def test_auto_takes_the_kernel_only_where_the_table_does(hopper, monkeypatch, tm
         {"width": 129},
     ]
     assert {chosen(**change).backend for change in outside} == {"scan"}
+
+    # A cell that was never tuned takes the sizes of others, while all its rows fit at once. A decoder does not.
+    assert [chosen(gru_2014).backend, chosen(gru_2014, rows=129).backend] == ["fused", "scan"]
+    step, loop = make_decoder(gru, "inside", "dot", 8, 65, 65)
+    assert backends.choose("auto", step, [loop]).backend == "scan"
+    with monkeypatch.context() as smaller:
+        smaller.setattr(HOPPER, "core_count", 4)
+        assert [chosen().backend, chosen(gru_2014).backend] == ["fused", "scan"]
+    table.write(table.PATH, [entry, entry._replace(signature="1x2 1x1", rows=(1, 64))])
+    assert chosen(gru_2014).backend == "scan"
+
     monkeypatch.setattr(HOPPER, "device_kind", "Another Hopper")
     assert chosen().backend == "scan"
 
