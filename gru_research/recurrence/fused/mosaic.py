@@ -53,6 +53,8 @@ wait:
   @!done bra wait;
 }"""
 _THREADS = 128
+# Counters lie in different cache lines, so that the polls of one job do not queue with those of another.
+_APART = 64
 
 
 def _assembly(text: str, constraints: str = "", *operands: Any) -> None:
@@ -97,7 +99,7 @@ class Hopper:
         self.counters = self._allocate_counters()
 
     def _allocate_counters(self) -> Ref:
-        return pl.get_global(plgpu.SemaphoreType.REGULAR((self.grid.counters,)))
+        return pl.get_global(plgpu.SemaphoreType.REGULAR((self.grid.counters * _APART,)))
 
     def fork(self, first: Callable[[], None], second: Callable[[], None]) -> None:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
@@ -186,14 +188,14 @@ class Hopper:
         plgpu.wait_smem_to_gmem(0, wait_read_only=read_only)
 
     def signal(self, counter: Index) -> None:
-        plgpu.semaphore_signal(self.counters.at[counter], memory_scope="gpu")
+        plgpu.semaphore_signal(self.counters.at[counter * _APART], memory_scope="gpu")
 
     def await_count(self, counter: Index, count: Index) -> None:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT(())))
         def wait(_: Any, semaphore: Any, target: Any) -> None:
             _assembly(_BOUNDED_WAIT, "l,r,b", mosaic.memref_ptr(semaphore), target.registers.item(), _leader())
 
-        wait(self.counters.at[counter], count)
+        wait(self.counters.at[counter * _APART], count)
 
     def accumulate(self, width: int, body: Callable[[Any], None]) -> Any:
         def scoped(accumulator: Any) -> Any:
