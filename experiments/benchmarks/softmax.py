@@ -87,7 +87,10 @@ def partition_rows(words: int, tau: int, width: int, batch_size: int, steps: int
                 "output.partition_size": tau,
             },
         }
-        speeds = {name: through_train(config.override(changes))["Target tokens/s"] for name, changes in systems.items()}
+        speeds = {
+            name: through_train(config.override(changes))["target_tokens_per_second"]
+            for name, changes in systems.items()
+        }
     first = next(iter(speeds.values()))
     return [
         {"Output": name, "Target tokens/s": speed, "Step time, relative": first / speed}

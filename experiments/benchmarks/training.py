@@ -40,24 +40,24 @@ class Peer(NamedTuple):
 def _config() -> Config:
     stem = Path(os.environ["GRU_RESEARCH_DATA"], "multi30k/tok/train.lc.norm.tok")
     files = {"data.train_source": f"{stem}.en.gz", "data.train_target": f"{stem}.de.gz", "data.holdout": 0}
-    quiet = {"decode.dictionary": False, "train.valid_every": 0}
-    return preset("benchmark").override(files | quiet | {"train.steps": STEPS[jax.default_backend() == "gpu"]})
+    return preset("benchmark").override(files | {"train.steps": STEPS[jax.default_backend() == "gpu"]})
+
+
+def through_train(config: Config) -> dict[str, Any]:
+    """The results of a run that only trains."""
+    with tempfile.TemporaryDirectory() as workdir:
+        return train(config.override({"decode.dictionary": False, "train.valid_every": 0}), workdir)
 
 
 def _ours(config: Config) -> Callable[[], Row]:
     """A first run compiles, and a second gives its own account of its speed."""
-
-    def run(steps: int) -> dict[str, Any]:
-        with tempfile.TemporaryDirectory() as workdir:
-            return train(config.override({"train.steps": steps}), workdir)
-
-    compile_seconds = run(min(config.train.steps, STEPS[True] // 4))["compile_seconds"]
+    first = through_train(config.override({"train.steps": min(config.train.steps, STEPS[True] // 4)}))
 
     def again() -> Row:
-        results = run(config.train.steps)
+        results = through_train(config)
         return {
             SPEED: results["target_tokens_per_second"],
-            "Compile, s": compile_seconds,
+            "Compile, s": first["compile_seconds"],
             "Peak MiB": results["step_memory_bytes"] / 2**20,
             "Backend": results["backend"],
         }
