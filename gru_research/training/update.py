@@ -133,17 +133,18 @@ class Update:
         return total(loss), weight, total(pull_back(1 / weight)[0])
 
     def _squared_norms(self, gradients: Params) -> Array:
-        """For each layer. All but the tables of words are summed as one array, since on a GPU each sum is a launch."""
-        tables = [name for name in gradients if vocabulary_side(name)]
+        """For each layer. On an accelerator each sum is a launch, so all but the tables of words are summed as one."""
+        apart = [name for name in gradients if vocabulary_side(name) or jax.default_backend() == "cpu"]
+        sums = [jnp.vdot(gradients[name], gradients[name])[None] for name in apart]
         rows = {
             name: jnp.pad(g.ravel(), (0, -g.size % _ROW)).reshape(-1, _ROW)
             for name, g in gradients.items()
-            if name not in tables
+            if name not in apart
         }
-        sums = [jnp.vdot(gradients[name], gradients[name])[None] for name in tables]
-        sums.append(jnp.square(jnp.concatenate(list(rows.values()))).sum(1))
-        layers = [self.layers.index(layer_of(name)) for name in (*tables, *rows)]
-        owners = np.repeat(layers, [1] * len(tables) + [len(x) for x in rows.values()])
+        if rows:
+            sums.append(jnp.square(jnp.concatenate(list(rows.values()))).sum(1))
+        layers = [self.layers.index(layer_of(name)) for name in (*apart, *rows)]
+        owners = np.repeat(layers, [1] * len(apart) + [len(x) for x in rows.values()])
         return jnp.where(owners == np.arange(len(self.layers))[:, None], jnp.concatenate(sums)[None], 0).sum(1)
 
     def step(self, state: State, batch: Batch, numbers: dict[str, Rate]) -> State:
@@ -177,7 +178,7 @@ class Update:
     def compile(self, state: State, batches: Sequence[Batch], numbers: dict[str, Any]) -> tuple[Any, float]:
         """The program for the first batch's shape, and the seconds that were spent compiling just now.
 
-        The shapes of the other batches are compiled at the same time, on other cores.
+        The shapes of the other batches are compiled too: for an accelerator at the same time, on other cores.
         """
         programs, shaped = self.programs, {shape_of(batch): batch for batch in batches}
         missing = {key: batch for key, batch in shaped.items() if key not in programs.steps}
@@ -187,8 +188,8 @@ class Update:
         start, shardings = time.perf_counter(), jax.tree.map(lambda x: x.sharding, state)
         function = jax.vmap(self.step) if self.packed else self.step
         step = jax.jit(function, donate_argnums=0, out_shardings=shardings, compiler_options=_COMPILER_OPTIONS)
-        # Hosts tune a GPU program together, so they must all compile in one order.
-        threads = os.cpu_count() if jax.process_count() == 1 else 1
+        # Hosts tune a GPU program together, so they must all compile in one order. On a CPU, threads were slower.
+        threads = os.cpu_count() if jax.process_count() == 1 and jax.default_backend() != "cpu" else 1
         with record_backends() as choices, concurrent.futures.ThreadPoolExecutor(threads) as pool:
             started = {key: pool.submit(step.lower(state, batch, numbers).compile) for key, batch in missing.items()}
         programs.backends += [choice for choice in choices if choice not in programs.backends]
