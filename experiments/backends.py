@@ -2,7 +2,8 @@
 
     gru-research sweep experiments/backends.py --workdir=runs/backends
 
-Hardware: one Hopper GPU.
+Hardware: one H100
+Result:   yes: the two are within the spread of seeds. See docs/speed.md.
 """
 
 from typing import Any

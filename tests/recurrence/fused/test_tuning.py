@@ -6,7 +6,9 @@ import pytest
 
 from experiments.benchmarks import tune_fused
 from experiments.benchmarks.processes import Failure, measure_apart
+from gru_research.recurrence.fused import table
 from gru_research.recurrence.fused.layer import Target
+from gru_research.recurrence.fused.passes import derive
 from gru_research.recurrence.fused.plan import Limits, Tiling
 from tests.recurrence.fused.cases import H100
 from tests.recurrence.fused.simulator import Block, Simulator
@@ -18,6 +20,14 @@ def test_a_faulty_or_slow_kernel_is_not_admitted(fault):
     assert tune_fused.admits(good)
     assert not tune_fused.admits(good | fault)
     assert not tune_fused.admits(Failure("hung"))
+
+
+def test_the_checked_in_table_holds_only_what_was_admitted_and_what_the_steps_still_are():
+    entries = table.read(table.PATH)
+    assert entries and all(tune_fused.admits(entry.evidence) for entry in entries)
+    cases = [("gru", "layer"), ("lstm", "layer"), ("gru", "inside"), ("gru", "conditional")]
+    made = (tune_fused.Case(*case, 64, 64).shapes(2) for case in cases)
+    assert {entry.signature for entry in entries} >= {derive(step, loops[0]).signature for step, loops in made}
 
 
 def test_measured_sizes_cover_all_below_them_once():
