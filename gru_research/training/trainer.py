@@ -24,7 +24,7 @@ from gru_research.training.config import Config
 from gru_research.training.interrupts import Interrupts
 from gru_research.training.progress import Report, progress_bar
 from gru_research.training.run import Diverged, Run
-from gru_research.training.update import State, Update, numbers_of
+from gru_research.training.update import State, Update, compiles_ahead, numbers_of
 from gru_research.training.working_set import WorkingSet
 
 Outcome = dict[str, Any] | Diverged
@@ -94,7 +94,7 @@ class _Loop:
         self.numbers = jax.tree.map(jnp.asarray, numbers)
         self.working_set = WorkingSet(self.blueprint.mesh)
         self.outcomes: dict[Run, Outcome] = {}
-        examples = self.runs[0].task.examples(range(self.step, self.config.train.steps))
+        examples = self.runs[0].task.examples(range(self.step, self.config.train.steps)) if compiles_ahead() else []
         self._upcoming = [self._placed([batch] * len(self.runs)) for batch in examples]
 
     def _placed(self, batches: list[Any]) -> Any:

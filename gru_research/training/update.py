@@ -55,6 +55,11 @@ def shape_of(batch: Batch) -> tuple[Any, ...]:
     return tuple(batch[name].shape for name in sorted(batch))
 
 
+def compiles_ahead() -> bool:
+    """Whether to compile several shapes at once. On a CPU that is slower, and hosts must all compile in one order."""
+    return jax.process_count() == 1 and jax.default_backend() != "cpu"
+
+
 def step_dropout(config: Config, numbers: Mapping[str, Any], step: Array, first_row: Array | int = 0) -> Dropout:
     """The dropout of the update that follows `step` others."""
     return training_dropout(config, numbers, numbers["seed"], first_row).fold(step)
@@ -178,7 +183,7 @@ class Update:
     def compile(self, state: State, batches: Sequence[Batch], numbers: dict[str, Any]) -> tuple[Any, float]:
         """The program for the first batch's shape, and the seconds that were spent compiling just now.
 
-        The shapes of the other batches are compiled too: for an accelerator at the same time, on other cores.
+        The shapes of the other batches are compiled at the same time, on other cores: see `compiles_ahead`.
         """
         programs, shaped = self.programs, {shape_of(batch): batch for batch in batches}
         missing = {key: batch for key, batch in shaped.items() if key not in programs.steps}
@@ -188,9 +193,7 @@ class Update:
         start, shardings = time.perf_counter(), jax.tree.map(lambda x: x.sharding, state)
         function = jax.vmap(self.step) if self.packed else self.step
         step = jax.jit(function, donate_argnums=0, out_shardings=shardings, compiler_options=_COMPILER_OPTIONS)
-        # Hosts tune a GPU program together, so they must all compile in one order. On a CPU, threads were slower.
-        threads = os.cpu_count() if jax.process_count() == 1 and jax.default_backend() != "cpu" else 1
-        with record_backends() as choices, concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        with record_backends() as choices, concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
             started = {key: pool.submit(step.lower(state, batch, numbers).compile) for key, batch in missing.items()}
         programs.backends += [choice for choice in choices if choice not in programs.backends]
         for key, compiling in started.items():
