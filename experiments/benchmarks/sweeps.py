@@ -79,12 +79,12 @@ def stepping(config: Config, members: int, folder: Path) -> measure.Contender:
     task = make_task(config, find_cell(config.model.cell), config.mesh.build(), RunDirectory(folder))
     update, alone = Update(configs, task.blueprint), Update(configs[:1], task.blueprint)
     trees = [(alone.start(each, task.blueprint), task.batch(0)[1], numbers_of(each)) for each in configs]
-    state, *arguments = jax.device_put(jax.tree.map(lambda *x: np.stack(x), *trees) if members > 1 else trees[0])
-    program, seconds = update.compile(state, [arguments[0]], arguments[1])
+    state, batch, numbers = jax.device_put(jax.tree.map(lambda *x: np.stack(x), *trees) if members > 1 else trees[0])
+    program, seconds = update.compile(state, [batch], numbers)
 
     def call() -> Any:
         nonlocal state
-        state = program(state, *arguments)
+        state = program(state, batch, numbers)
         return state.step
 
     return measure.Contender(call, compile_seconds=seconds)

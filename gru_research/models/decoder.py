@@ -85,7 +85,7 @@ class Decoder(nnx.Module):
             matrices |= {f"{name}/{k}": matrix for k, matrix in recurrent.items()}
             matrix, vectors[f"{name}/bias"] = input_weights(cell, params, self.dtype)
             if name == self.stack.names[0] and self.place == "inside":
-                matrix, matrices["feed"] = jnp.split(matrix, [-self.output_size % len(matrix)])
+                matrix, matrices["feed"] = jnp.split(matrix, [len(matrix) - self.output_size])
             matrices[f"{name}/input"] = matrix
         memory = None
         if self.place != "none":

@@ -80,7 +80,7 @@ def flipped(tree: Any, reverse: bool) -> Any:
 
 def _run(name: str, cell: Cell, loop: Loop, reverse: bool, params: CellParams) -> tuple[Pass, Unrolled]:
     loop = jax.tree.map(lambda x: x if x.dtype == bool else x.astype(jnp.float32), loop)
-    (steps, rows, _), units = loop.projected.shape, loop.initial[0].shape[-1]
+    (steps, rows, _), units = loop.projected.shape, loop.shape[1]
     mask = jnp.ones((steps, rows, 1), bool) if loop.controls.mask is None else loop.controls.mask
     # At full size, so that a probe can pick out steps and sequences.
     controls = jax.tree.map(lambda x: jnp.broadcast_to(x, (steps, rows, x.shape[2])), loop.controls._replace(mask=mask))

@@ -45,7 +45,7 @@ def record_backends() -> Iterator[list[Choice]]:
         _recorders.reset(token)
 
 
-def record(choice: Choice) -> Choice:
+def _record(choice: Choice) -> Choice:
     """Tells `record_backends` of a choice."""
     for choices in _recorders.get():
         if choice not in choices:
@@ -79,10 +79,10 @@ def run(
     step: Step, loops: Sequence[Loop], reverse: Sequence[bool], backend: str = "auto", remat: bool = False
 ) -> list[Unrolled]:
     """Unrolls one direction, or both directions of a layer, which have the same shapes."""
-    chosen = record(choose(backend, step, loops)).backend
+    chosen = _record(choose(backend, step, loops)).backend
     with jax.named_scope(f"{step.name}_{chosen}"):
         if not len(loops[0].projected):
-            return [Unrolled(jnp.zeros((0, *x.initial[0].shape), x.projected.dtype), x.initial) for x in loops]
+            return [Unrolled(jnp.zeros((0, *x.shape), x.projected.dtype), x.initial) for x in loops]
         if chosen == "fused":
             return fused.run(step, loops, reverse, remat)
         one_direction = _ONE_DIRECTION[chosen]
