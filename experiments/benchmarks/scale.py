@@ -20,6 +20,7 @@ from gru_research.core.mesh import DATA
 from gru_research.data.tokenizers import TOKENIZERS
 from gru_research.data.vocabulary import Vocabulary
 from gru_research.training.architecture import translation_model
+from gru_research.training.feed import Stock
 from gru_research.training.update import Update, numbers_of
 
 WORDS, LENGTH, SENTENCES_A_DEVICE = 1_000_000, 32, 32
@@ -60,8 +61,9 @@ def estimate(data: int, vocab: int, vocabulary: Vocabulary) -> tuple[int, dict[s
     mesh, sentences = config.mesh.build(), SENTENCES_A_DEVICE * data * vocab
     blueprint = translation_model(config, find_cell("gru"), (vocabulary, vocabulary), mesh)
     update = Update([config], blueprint)
-    ids = jax.ShapeDtypeStruct((sentences, LENGTH), np.int32, sharding=NamedSharding(mesh, PartitionSpec(DATA)))
-    program, _ = update.compile(update.shapes(), [{"source": ids, "target": ids}], numbers_of(config))
+    ids = jax.ShapeDtypeStruct((sentences, 1, LENGTH), np.int32, sharding=NamedSharding(mesh, PartitionSpec(DATA)))
+    stock = Stock({"source": ids, "target": ids}, np.zeros(1, np.int32))
+    program, _ = update.compile(update.shapes(), [stock], numbers_of(config))
     memory, sent = program.memory_analysis(), sent_bytes(program.as_text())
     # Devices along `vocab` are neighbours.
     along_vocab = sum(size for group, size in sent.items() if group[-1] < vocab)

@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from experiments.benchmarks import measure
 from gru_research import Config, find_cell, preset
 from gru_research.cli.options import overrides
 from gru_research.core.runtime import prepare
 from gru_research.training.directory import RunDirectory
+from gru_research.training.feed import packed, stock_of
 from gru_research.training.tasks import make_task
 from gru_research.training.update import Update, numbers_of
 
@@ -78,13 +78,14 @@ def stepping(config: Config, members: int, folder: Path) -> measure.Contender:
     configs = [config.override({"seed": seed}) for seed in range(members)]
     task = make_task(config, find_cell(config.model.cell), config.mesh.build(), RunDirectory(folder))
     update, alone = Update(configs, task.blueprint), Update(configs[:1], task.blueprint)
-    trees = [(alone.start(each, task.blueprint), task.batch(0)[1], numbers_of(each)) for each in configs]
-    state, batch, numbers = jax.device_put(jax.tree.map(lambda *x: np.stack(x), *trees) if members > 1 else trees[0])
-    program, seconds = update.compile(state, [batch], numbers)
+    stock = stock_of({0: task.batch(0)[1]})
+    trees = [(alone.start(each, task.blueprint), stock, numbers_of(each)) for each in configs]
+    state, stock, numbers = jax.device_put(packed(trees))
+    program, seconds = update.compile(state, [stock], numbers)
 
     def call() -> Any:
         nonlocal state
-        state = program(state, batch, numbers)
+        state = program(state, stock, numbers)
         return state.step
 
     return measure.Contender(call, compile_seconds=seconds)

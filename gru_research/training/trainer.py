@@ -21,6 +21,7 @@ from gru_research.core.runtime import explaining_memory, prepare
 from gru_research.core.text import PathLike
 from gru_research.training import diagnosis
 from gru_research.training.config import Config
+from gru_research.training.feed import Feed, packed
 from gru_research.training.interrupts import Interrupts
 from gru_research.training.progress import Report, progress_bar
 from gru_research.training.run import Diverged, Run
@@ -34,7 +35,7 @@ Watcher = Callable[[Run, dict[str, float], State], None]
 _log = logging.getLogger(__name__)
 _stack = jax.jit(lambda trees: jax.tree.map(lambda *x: jnp.stack(x), *trees))
 _member = jax.jit(lambda tree, index: jax.tree.map(lambda x: x[index], tree))
-_emptied = jax.jit(lambda tree: jax.tree.map(lambda x: x * 0, tree))
+_emptied = jax.jit(lambda tree: jax.tree.map(lambda x: x * 0, tree), donate_argnums=0)
 
 
 def train(config: Config, workdir: PathLike, watcher: Watcher | None = None) -> dict[str, Any]:
@@ -88,30 +89,16 @@ class _Loop:
         self.update = Update([run.config for run in self.runs], self.blueprint)
         self.state = _stack(list(states.values())) if self.update.packed else states[self.runs[0]]
         states.clear()
-        numbers = place(
-            self._joined([numbers_of(run.config) for run in self.runs]), self.blueprint.mesh, PartitionSpec()
-        )
+        numbers = place(packed([numbers_of(run.config) for run in self.runs]), self.blueprint.mesh, PartitionSpec())
         self.numbers = jax.tree.map(jnp.asarray, numbers)
         self.working_set = WorkingSet(self.blueprint.mesh)
         self.outcomes: dict[Run, Outcome] = {}
-        examples = self.runs[0].task.examples(range(self.step, self.config.train.steps)) if compiles_ahead() else []
-        self._upcoming = [self._placed([batch] * len(self.runs)) for batch in examples]
-
-    def _placed(self, batches: list[Any]) -> Any:
-        return place_batch(self._joined(batches), self.blueprint.mesh)
-
-    def _joined(self, trees: list[Any]) -> Any:
-        return jax.tree.map(lambda *x: np.stack(x), *trees) if self.update.packed else trees[0]
+        self.feed = Feed([run.task for run in self.runs], self.blueprint.mesh, self.config.train.steps)
+        self._upcoming = self.feed.examples(self.step) if compiles_ahead() else []
 
     def _state_of(self, run: Run) -> State:
         self.state = self.working_set.leave(self.state)
         return _member(self.state, self.runs.index(run)) if self.update.packed else self.state
-
-    def _batch(self, runs: list[Run], step: int) -> list[Any]:
-        partitions, batches = zip(*(run.task.batch(step) for run in runs), strict=True)
-        if partitions[0] is not None:
-            self.state = self.working_set.enter(self.state, partitions[0])
-        return list(batches)
 
     def run(self) -> dict[Run, Outcome]:
         """Trains until every run has finished, stopped early or diverged."""
@@ -140,9 +127,10 @@ class _Loop:
         train, compiling = self.config.train, 0.0
         before, start = np.array(self.state.window["weight"]), time.perf_counter()
         while True:
-            batch = self._placed(self._batch(self.runs, self.step))
-            program, seconds = self.update.compile(self.state, [batch, *self._upcoming], self.numbers)
-            self.state, self._upcoming = program(self.state, batch, self.numbers), []
+            partition, stock = self.feed.at(self.step)
+            self.state = self.working_set.enter(self.state, partition)
+            program, seconds = self.update.compile(self.state, [stock, *self._upcoming], self.numbers)
+            self.state, self._upcoming = program(self.state, stock, self.numbers), []
             self.step, compiling = self.step + 1, compiling + seconds
             report(self.step, None)
             stop = interrupts.requested(self.step)
@@ -191,7 +179,8 @@ class _Loop:
 
     def _diverge(self, run: Run, step: int) -> Diverged:
         # The state has not changed since the failed update, so that update can be run again and looked into.
-        (batch,) = self._batch([run], step)
+        partition, batch = run.task.batch(step)
+        self.state = self.working_set.enter(self.state, partition)
         params = (_member(self.state, self.runs.index(run)) if self.update.packed else self.state).copies["last"]
         culprit = diagnosis.culprit(run.config, self.blueprint, params, place_batch(batch, self.blueprint.mesh), step)
         return run.diverge(step + 1, culprit, self.update)

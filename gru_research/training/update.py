@@ -22,6 +22,7 @@ from gru_research.models.seq2seq import Batch, vocabulary_side
 from gru_research.recurrence.backends import Choice, record_backends
 from gru_research.training.architecture import training_dropout
 from gru_research.training.config import Config
+from gru_research.training.feed import Stock
 
 _ROW = 1024
 # On a GPU, trying Triton for each product makes compiling slower, and a step no faster than with cuBLAS.
@@ -48,11 +49,6 @@ def numbers_of(config: Config) -> dict[str, np.generic]:
     """The settings that enter the step as arguments, so that runs which differ only in them share it."""
     floats = {key: np.float32(value) for key, value in config.flat("number").items() if isinstance(value, float)}
     return {**floats, "seed": np.uint32(config.seed)}
-
-
-def shape_of(batch: Batch) -> tuple[Any, ...]:
-    """Batches of one shape share a program."""
-    return tuple(batch[name].shape for name in sorted(batch))
 
 
 def compiles_ahead() -> bool:
@@ -180,24 +176,28 @@ class Update:
         )
         return jax.tree.map(functools.partial(jnp.where, failed), state._replace(failed=failed), new)
 
-    def compile(self, state: State, batches: Sequence[Batch], numbers: dict[str, Any]) -> tuple[Any, float]:
-        """The program for the first batch's shape, and the seconds that were spent compiling just now.
+    def next_step(self, state: State, stock: Stock, numbers: dict[str, Rate]) -> State:
+        """`step`, on the batch whose turn it is."""
+        return self.step(state, stock.at(state.step), numbers)
 
-        The shapes of the other batches are compiled at the same time, on other cores: see `compiles_ahead`.
+    def compile(self, state: State, stocks: Sequence[Stock], numbers: dict[str, Any]) -> tuple[Any, float]:
+        """`next_step` for the first stock's shape, and the seconds that were spent compiling just now.
+
+        The shapes of the other stocks are compiled at the same time, on other cores: see `compiles_ahead`.
         """
-        programs, shaped = self.programs, {shape_of(batch): batch for batch in batches}
-        missing = {key: batch for key, batch in shaped.items() if key not in programs.steps}
+        programs = self.programs
+        missing = {stock.shape: stock for stock in stocks if stock.shape not in programs.steps}
         if not missing:
-            return programs.steps[shape_of(batches[0])], 0.0
+            return programs.steps[stocks[0].shape], 0.0
         jax.block_until_ready(state)
         start, shardings = time.perf_counter(), jax.tree.map(lambda x: x.sharding, state)
-        function = jax.vmap(self.step) if self.packed else self.step
+        function = jax.vmap(self.next_step) if self.packed else self.next_step
         step = jax.jit(function, donate_argnums=0, out_shardings=shardings, compiler_options=_COMPILER_OPTIONS)
         with record_backends() as choices, concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-            started = {key: pool.submit(step.lower(state, batch, numbers).compile) for key, batch in missing.items()}
+            started = {key: pool.submit(step.lower(state, stock, numbers).compile) for key, stock in missing.items()}
         programs.backends += [choice for choice in choices if choice not in programs.backends]
         for key, compiling in started.items():
             programs.steps[key] = compiling.result()
             memory = programs.steps[key].memory_analysis()
             programs.peak_bytes = max(programs.peak_bytes, memory.argument_size_in_bytes + memory.temp_size_in_bytes)
-        return programs.steps[shape_of(batches[0])], time.perf_counter() - start
+        return programs.steps[stocks[0].shape], time.perf_counter() - start

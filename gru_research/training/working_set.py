@@ -73,9 +73,9 @@ class WorkingSet:
         self._whole: Tables = {}
         self._rows: Rows = {}
 
-    def enter(self, state: State, partition: Partition) -> State:
-        """`state` with only the rows of `partition`."""
-        if self._partition is not None and self._partition.index == partition.index:
+    def enter(self, state: State, partition: Partition | None) -> State:
+        """`state` with only the rows of `partition`, if there is one."""
+        if partition is None or (self._partition and self._partition.index == partition.index):
             return state
         state, shards = self.leave(state), Shards(self._mesh.shape[VOCAB])
         self._partition, self._whole = partition, _tables(state)
