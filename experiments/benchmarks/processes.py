@@ -45,6 +45,8 @@ def _serve(prepare: Prepare, cases: Sequence[Any], parent: Connection) -> None:
     while ready:
         measure = ready.pop(0)
         parent.send(measure if isinstance(measure, Failure) else _attempt(measure))
+    # A process that ended now would be torn down, with its share of the device, while the next one is timed.
+    parent.recv()
 
 
 class _Worker:
