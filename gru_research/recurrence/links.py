@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float
 
 from gru_research.core.numerics import matmul, widen
 from gru_research.recurrence.deferred import Apply, Operation
+from gru_research.recurrence.scores import additive_scores
 
 # The score of a masked position. It is finite, so that a row of padding attends evenly.
 MASKED = -1e9
@@ -53,12 +54,6 @@ class Attended(NamedTuple):
 
     outputs: Any
     attention: Float[Array, "*T B Q S"]
-
-
-def score_terms(keys: Array, query: Array, vector: Array | None) -> Array:
-    """Each unit's share of a score (Bahdanau et al. 2015; Luong et al. 2015)."""
-    # With the vector on the left, XLA's CPU backend takes 1.7 times as long.
-    return keys * query if vector is None else jnp.tanh(keys + query) * vector
 
 
 def pieces(joined: Array, units: int) -> list[Array]:
@@ -111,8 +106,7 @@ def linked(apply: Apply, constants: Mapping[str, Any], dtype: DTypeLike) -> tupl
         mask = constants["mask"]
         query = queries.astype(dtype).reshape(len(mask), -1, queries.shape[-1])
         if "keys" in constants:
-            terms = score_terms(constants["keys"][:, None], widen(query)[:, :, None], constants["vector"][None, None])
-            scores = apply("scores", terms.sum(-1))
+            scores = apply("scores", additive_scores(constants["keys"], query, constants["vector"]))
         else:
             scores = apply("scores", query)
         seen.append(jax.nn.softmax(jnp.where(mask[:, None], scores, MASKED)))

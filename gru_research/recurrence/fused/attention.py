@@ -8,14 +8,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 
 from gru_research.recurrence.fused.device import POSITIONS, ROWS, Index, Ref, Tile
 from gru_research.recurrence.fused.gradient import Arrays
 from gru_research.recurrence.fused.job import Job
 from gru_research.recurrence.fused.plan import Plan, Size, round_up
 from gru_research.recurrence.fused.program import Slot
-from gru_research.recurrence.links import MASKED, Memory, mix, score_terms
+from gru_research.recurrence.links import MASKED, Memory, mix
+from gru_research.recurrence.scores import additive_scores
 
 # The score of a position that only fills the last chunk.
 _ABSENT = -1e30
@@ -59,15 +60,11 @@ def gradients(memory: Arrays, arrays: Arrays) -> Arrays:
     if vector is None:
         d["keys"] = jnp.einsum("tbs,tbh->bsh", d_scores.astype(keys.dtype), query.astype(keys.dtype))
     else:
-        shape = (*d_scores.shape, keys.shape[-1])
 
-        def terms(query: Array) -> tuple[Array, ...]:
-            spread = (jnp.broadcast_to(x.astype(jnp.float32), shape) for x in (keys, query[:, :, None], vector))
-            return jax.vjp(score_terms, *spread)[1](jnp.broadcast_to(d_scores[..., None], shape))
+        def scores(keys: Array, vector: Array) -> Array:
+            return additive_scores(keys, query.swapaxes(0, 1), vector[None]).swapaxes(0, 1)
 
-        # Each sum computes its own `[T, B, S, H]` terms. XLA would store terms that two sums shared.
-        d["keys"] = terms(query)[0].sum(0).astype(keys.dtype)
-        d["score_vector"] = terms(lax.optimization_barrier(query))[2].sum((0, 1, 2))
+        d["keys"], d["score_vector"] = jax.vjp(scores, keys, vector)[1](d_scores)
     return d | {"score_bias": jnp.zeros_like(memory["score_bias"])}
 
 

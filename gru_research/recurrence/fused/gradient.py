@@ -14,7 +14,8 @@ from jax import Array
 
 from gru_research.recurrence.fused.program import ATTEND, PRODUCT, Program, Slot, ancestors, schedule
 from gru_research.recurrence.fused.tracing import Trace, exchange, trace
-from gru_research.recurrence.links import Links, score_terms
+from gru_research.recurrence.links import Links
+from gru_research.recurrence.scores import score_terms
 from gru_research.recurrence.step import Loop, Step, biased, take_step
 
 Arrays = dict[str, Array]
