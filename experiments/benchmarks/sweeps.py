@@ -79,7 +79,7 @@ def stepping(config: Config, members: int, folder: Path) -> measure.Contender:
     task = make_task(config, find_cell(config.model.cell), config.mesh.build(), RunDirectory(folder))
     update, alone = Update(configs, task.blueprint), Update(configs[:1], task.blueprint)
     stock = stock_of({0: task.batch(0)[1]})
-    trees = [(alone.start(each, task.blueprint), stock, numbers_of(each)) for each in configs]
+    trees = [(update.trim(alone.start(each, task.blueprint)), stock, numbers_of(each)) for each in configs]
     state, stock, numbers = jax.device_put(packed(trees))
     program, seconds = update.compile(state, [stock], numbers)
 

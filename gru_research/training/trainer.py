@@ -87,7 +87,7 @@ class _Loop:
         self.runs, self.watcher = list(states), watcher
         self.config, self.blueprint, self.step = self.runs[0].config, self.runs[0].task.blueprint, self.runs[0].step
         self.update = Update([run.config for run in self.runs], self.blueprint)
-        self.state = _stack(list(states.values())) if self.update.packed else states[self.runs[0]]
+        self.state = self.update.trim(_stack(list(states.values())) if self.update.packed else states[self.runs[0]])
         states.clear()
         numbers = place(packed([numbers_of(run.config) for run in self.runs]), self.blueprint.mesh, PartitionSpec())
         self.numbers = jax.tree.map(jnp.asarray, numbers)
@@ -98,7 +98,7 @@ class _Loop:
 
     def _state_of(self, run: Run) -> State:
         self.state = self.working_set.leave(self.state)
-        return _member(self.state, self.runs.index(run)) if self.update.packed else self.state
+        return (_member(self.state, self.runs.index(run)) if self.update.packed else self.state).complete()
 
     def run(self) -> dict[Run, Outcome]:
         """Trains until every run has finished, stopped early or diverged."""

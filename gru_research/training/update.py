@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from gru_research.core.mesh import DATA, on_each_device
-from gru_research.core.noise import Dropout, Rate, is_off
+from gru_research.core.noise import Dropout, Rate
 from gru_research.models.blueprint import Blueprint, Params, layer_of
 from gru_research.models.seq2seq import Batch, vocabulary_side
 from gru_research.recurrence.backends import Choice, record_backends
@@ -43,6 +43,10 @@ class State(NamedTuple):
     window: dict[str, Array]
     step: Array
     failed: Array
+
+    def complete(self) -> "State":
+        """The inverse of `Update.trim`."""
+        return self._replace(copies={"averaged": self.copies["last"]} | self.copies)
 
 
 def numbers_of(config: Config) -> dict[str, np.generic]:
@@ -121,6 +125,11 @@ class Update:
             self.programs.starts[key] = jax.jit(lambda seed: self._start(blueprint.init(seed)), out_shardings=shardings)
         return self.programs.starts[key](np.uint32(config.seed))
 
+    def trim(self, state: State) -> State:
+        """`state` without its average, if that is only a copy which each step would have to write."""
+        spare = "averaged" if "train.average_decay" in self._off else None
+        return state._replace(copies={name: arrays for name, arrays in state.copies.items() if name != spare})
+
     def _gradients(self, params: Params, batch: Batch, numbers: dict[str, Rate], step: Array) -> Any:
         """The summed loss, the summed weight and the mean's gradient, from one device's share of a batch."""
         split = self.blueprint.mesh.shape[DATA] > 1
@@ -150,8 +159,8 @@ class Update:
 
     def step(self, state: State, batch: Batch, numbers: dict[str, Rate]) -> State:
         """One update of one run."""
-        specs, whole, copies = self.blueprint.specs, PartitionSpec(), dict(state.copies)
-        params, averaged, step = copies.pop("last"), copies.pop("averaged"), state.step + 1
+        specs, whole, slots = self.blueprint.specs, PartitionSpec(), dict(state.copies)
+        params, averaged, step = slots.pop("last"), slots.pop("averaged", None), state.step + 1
         loss, weight, gradients = on_each_device(
             self._gradients, self.blueprint.mesh, (specs, PartitionSpec(DATA), whole, whole), (whole, whole, specs)
         )(params, batch, numbers, state.step)
@@ -162,18 +171,17 @@ class Update:
         clipped = (most > 0) & (norm > most)
         gradients = jax.tree.map(functools.partial(jnp.multiply, jnp.where(clipped, most / norm, 1)), gradients)
         with jax.named_scope("optimizer"):
-            params, slots = self.config.optimizer.update(params, gradients, copies, step, numbers)
-            decay = numbers["train.average_decay"]
-            keep = jnp.minimum(decay, (step - 1) / (step + 9))
-            averaged = params if is_off(decay) else jax.tree.map(lambda a, x: x + keep * (a - x), averaged, params)
+            params, slots = self.config.optimizer.update(params, gradients, slots, step, numbers)
+            copies = {"last": params, **slots}
+            if averaged:
+                keep = jnp.minimum(numbers["train.average_decay"], (step - 1) / (step + 9))
+                copies["averaged"] = jax.tree.map(lambda a, x: x + keep * (a - x), averaged, params)
 
         rate = self.config.optimizer.rate(numbers["optimizer.learning_rate"], step)
         seen = {"loss": loss, "weight": weight, "steps": 1, "clipped": clipped, "gradient_norm": norm}
         seen |= {"learning_rate": rate, "layers": jnp.sqrt(squares)}
         failed = state.failed | ~jnp.isfinite(loss + norm)
-        new = State(
-            {"last": params, "averaged": averaged, **slots}, jax.tree.map(jnp.add, state.window, seen), step, failed
-        )
+        new = State(copies, jax.tree.map(jnp.add, state.window, seen), step, failed)
         return jax.tree.map(functools.partial(jnp.where, failed), state._replace(failed=failed), new)
 
     def next_step(self, state: State, stock: Stock, numbers: dict[str, Rate]) -> State:

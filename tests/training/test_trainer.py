@@ -179,13 +179,16 @@ def test_a_run_moves_between_meshes_and_equals_one_device(toy, unbroken, tmp_pat
         np.testing.assert_allclose(got, wanted, rtol=1e-3)
 
 
-def test_best_last_and_averaged_parameters_are_kept(toy, tmp_path):
+@pytest.mark.parametrize("decay", [0.999, 0.0])
+def test_best_last_and_averaged_parameters_are_kept(toy, tmp_path, decay):
     seen = []
-    config = toy(**{"train.steps": 3, "train.log_every": 1, "train.valid_every": 1})
-    results = train(config, tmp_path, lambda run, row, state: seen.append(jax.tree.map(np.array, state.copies)))
+    config = toy(**{"train.log_every": 1, "train.valid_every": 1, "train.average_decay": decay})
+    for steps in (2, 3):
+        config.train.steps = steps
+        results = train(config, tmp_path, lambda run, row, state: seen.append(jax.tree.map(np.array, state.copies)))
     name, average = "decoder/readout/matrix", 0
     for step, copies in enumerate(seen):
-        keep = step / (step + 10)
+        keep = min(decay, step / (step + 10))
         average = keep * average + (1 - keep) * copies["last"][name]
     wanted = {
         "last": seen[-1]["last"][name],
