@@ -75,13 +75,13 @@ def commands(folder: Path, data: Path) -> Iterator[Row]:
         )
 
 
-def _decoding(workdir: str, case: tuple[int, int, int, int]) -> Callable[[], Row]:
-    members, beam, count, batch = case
+def _decoding(workdir: str, case: tuple[int, int, int]) -> Callable[[], Row]:
+    members, beam, count = case
     test, translator = StoredRun(workdir).corpus().test, load([workdir] * members)
     assert test
-    translate = measure.Contender(lambda: translator.translate(test.source[:count], beam_size=beam, batch_size=batch))
+    translate = measure.Contender(lambda: translator.translate(test.source[:count], beam_size=beam))
     translate.call()
-    what = f"Python, warm: {count:,} Multi30k test sentences, beam {beam}, batches of {batch:,}, {members} member(s)"
+    what = f"Python, warm: {count:,} Multi30k test sentences, beam {beam}, {members} member(s)"
     repeats = 1 if measure.device_name().startswith("CPU") else 5
     return lambda: {
         "What": what,
@@ -91,11 +91,8 @@ def _decoding(workdir: str, case: tuple[int, int, int, int]) -> Callable[[], Row
 
 def decoding(workdir: str) -> Iterator[Row]:
     """The Python interface, warm."""
-    cases = [(1, 1, 1000, 64), (1, 5, 1000, 64)]
-    if measure.device_name().startswith("CPU"):
-        cases += [(1, 5, 64, 64), (8, 5, 64, 64)]
-    else:
-        cases += [(1, 5, 1000, 1024), (8, 5, 1000, 1024)]
+    cases = [(1, 1, 1000), (1, 5, 1000)]
+    cases += [(1, 5, 64), (8, 5, 64)] if measure.device_name().startswith("CPU") else [(8, 5, 1000)]
     for row in processes.measure_apart(functools.partial(_decoding, workdir), cases, processes.default_workers(), 600):
         if isinstance(row, processes.Failure):
             sys.exit(row.reason)

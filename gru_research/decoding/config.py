@@ -7,6 +7,8 @@ from gru_research.core.settings import Settings, setting
 MAX_BEAM_SIZE = 256
 MAX_BATCH_SIZE = 65_536
 MAX_SOURCE_PIECES = 4096
+# Sentences that any device takes at once. More would slow a CPU.
+MODEST_BATCH = 64
 
 
 @dataclasses.dataclass
@@ -21,7 +23,9 @@ class DecodeConfig(Settings):
     length_ratio: float = setting(
         3.0, "A translation ends at this many times its expected length, plus 10 pieces.", least=0, most=50
     )
-    batch_size: int = setting(64, "Most sentences searched at once.", least=1, most=MAX_BATCH_SIZE, role="free")
+    batch_size: int = setting(
+        1024, "Most sentences searched at once. A CPU takes at most 64.", least=1, most=MAX_BATCH_SIZE, role="free"
+    )
     bleu_tokenize: str = setting("", "sacreBLEU's tokeniser, such as none or zh. Empty: chosen from the references.")
     dictionary: bool = setting(
         True, "Whether a finished run stores a dictionary, for candidate lists and UNK replacement.", role="free"

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
+import jax
 import numpy as np
 
 from gru_research.core.errors import UserError, unknown
@@ -15,7 +16,7 @@ from gru_research.data import shortlist as shortlists
 from gru_research.data.dictionary import Dictionary
 from gru_research.data.vocabulary import SPECIALS, Vocabulary
 from gru_research.decoding.beam import NOTHING, Hypotheses
-from gru_research.decoding.config import MAX_SOURCE_PIECES, DecodeConfig
+from gru_research.decoding.config import MAX_SOURCE_PIECES, MODEST_BATCH, DecodeConfig
 from gru_research.decoding.ensemble import Combination
 from gru_research.models import search
 
@@ -23,6 +24,8 @@ Replacement = Literal["none", "copy", "dictionary"]
 
 # Source positions times hypotheses in one batch: it keeps long sentences from exhausting memory.
 _BATCH_BUDGET = 2**18
+# What the words' scores and the attention's terms of one step may hold together, in a batch that is more than modest.
+_STEP_BUDGET = 2**28
 
 
 class Translation(NamedTuple):
@@ -90,6 +93,10 @@ class Translator:
         """Target pieces for each source piece in training, if above 1, as when words become characters."""
         return max(1.0, float(self.target_vocabulary.counts.sum() / self.source_vocabulary.counts.sum()))
 
+    @functools.cached_property
+    def _units(self) -> list[int]:
+        return [member.blueprint.bind(member.blueprint.shapes).encoder.hidden_size for member in self.members]
+
     def translate(self, sentences: Iterable[str], **options: Any) -> list[str]:
         """The best translation of each sentence; blank stays blank. The options are those of `n_best`."""
         return [best.text for (best,) in self.n_best(sentences, 1, **options)]
@@ -135,7 +142,7 @@ class Translator:
                     rows,
                     self._search(config, shape, [ids[i] for i in rows], frequent, extra and [extra[i] for i in rows]),
                 )
-                for rows, shape in _batches([len(sentence) for sentence in ids], config)
+                for rows, shape in self._batches([len(sentence) for sentence in ids], config)
             ]
             for rows, found in started:
                 scores, words, sources = (np.asarray(x)[:, :n] for x in found)
@@ -198,6 +205,23 @@ class Translator:
             ids, pieces, self.dictionary, self.target_vocabulary, frequent, shortlist[1]
         )
 
+    def _batches(self, lengths: list[int], config: DecodeConfig) -> Iterator[tuple[list[int], tuple[int, int]]]:
+        """The indices and shape of each batch, longest sentences first. Shapes are few, since each must be compiled."""
+        order = sorted((index for index, length in enumerate(lengths) if length), key=lambda index: -lengths[index])
+        rows = next((size for size in (1, 8, MODEST_BATCH, 1024) if size >= len(order)), _power_of_two(len(order)))
+        start = 0
+        while start < len(order):
+            width = _power_of_two(max(32, lengths[order[start]] + 1))
+            size = min(rows, config.batch_size, self._most_rows(width, config.beam_size))
+            yield order[start : start + size], (size, width)
+            start += size
+
+    def _most_rows(self, width: int, beam_size: int) -> int:
+        """An accelerator waits for the host at every word, so it takes as many sentences as are sure to fit."""
+        each = sum(len(self.target_vocabulary) + width * units for units in self._units)
+        roomy = 0 if jax.default_backend() == "cpu" else _STEP_BUDGET // (beam_size * each)
+        return min(max(MODEST_BATCH, roomy), max(1, _BATCH_BUDGET // (width * beam_size)))
+
     def _search(
         self,
         config: DecodeConfig,
@@ -236,15 +260,3 @@ class Translator:
         if how == "dictionary" and source != UNK and (best := self.dictionary.translations[source, 0]) >= len(SPECIALS):
             return self.target_vocabulary.tokens[best]
         return piece
-
-
-def _batches(lengths: list[int], config: DecodeConfig) -> Iterator[tuple[list[int], tuple[int, int]]]:
-    """The indices and shape of each batch, longest sentences first. Shapes are few, since each must be compiled."""
-    order = sorted((index for index, length in enumerate(lengths) if length), key=lambda index: -lengths[index])
-    rows = next((size for size in (1, 8, 64) if size >= len(order)), _power_of_two(len(order)))
-    start = 0
-    while start < len(order):
-        width = _power_of_two(max(32, lengths[order[start]] + 1))
-        size = min(rows, config.batch_size, max(1, _BATCH_BUDGET // (width * config.beam_size)))
-        yield order[start : start + size], (size, width)
-        start += size

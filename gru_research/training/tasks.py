@@ -21,6 +21,7 @@ from gru_research.data.corpus import load_corpus
 from gru_research.data.dictionary import learn_dictionary
 from gru_research.data.partitions import Partition, Partitions
 from gru_research.data.sequences import load_sequences
+from gru_research.decoding.config import MODEST_BATCH
 from gru_research.evaluation.bleu import corpus_bleu
 from gru_research.models.blueprint import Blueprint, Params
 from gru_research.models.search import Member
@@ -124,7 +125,8 @@ class Translation(Task):
         pairs, decode = getattr(self.corpus, split), self.config.decode
         if pairs is None:
             return {}, []
-        loss = self._mean_loss(params, evaluation_batches(pairs, *self.corpus.vocabularies, decode.batch_size))
+        batches = evaluation_batches(pairs, *self.corpus.vocabularies, min(decode.batch_size, MODEST_BATCH))
+        loss = self._mean_loss(params, batches)
         beam_size = decode.valid_beam_size if split == "valid" else decode.beam_size
         translations = self._translator(params).translate(pairs.source, beam_size=beam_size)
         bleu = corpus_bleu(translations, [pairs.target], decode.bleu_tokenize or None)

@@ -1,5 +1,6 @@
 import json
 import shutil
+import types
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from gru_research import UserError, load, load_cells, train
 from gru_research.cells.definition import REGISTRY
 from gru_research.core.symbols import UNK
+from gru_research.models import search
 
 SENTENCES = ["s3 s7 s1", "", "s2 s2 s9 s16 s4", "s5 s6", "<unk> </s> 🙂"]
 
@@ -128,3 +130,22 @@ def test_a_run_with_a_users_cell_opens_only_with_that_cell(toy, tmp_path):
 def test_limits_are_refused(translator, sentences, options, message):
     with pytest.raises(UserError, match=message):
         translator.translate(sentences, **options)
+
+
+@pytest.mark.parametrize(
+    ("platform", "words", "most", "wanted"),
+    [("cpu", 24, None, 64), ("gpu", 24, None, 1024), ("gpu", 24, 100, 100), ("gpu", 10**7, None, 64)],
+)
+def test_only_an_accelerator_with_room_takes_large_batches(toy_run, monkeypatch, platform, words, most, wanted):
+    translator, sentences = load(toy_run), SENTENCES * 40
+    expected, shapes, real = translator.translate(sentences), set(), search.search
+
+    def noting(plan, params, weights, sources):
+        shapes.add(sources.ids.shape)
+        return real(plan, params, weights, sources)
+
+    monkeypatch.setattr(search, "search", noting)
+    monkeypatch.setattr("gru_research.models.translator.jax", types.SimpleNamespace(default_backend=lambda: platform))
+    monkeypatch.setattr(type(translator.target_vocabulary), "__len__", lambda _: words)
+    assert translator.translate(sentences, batch_size=most) == expected
+    assert shapes == {(wanted, 32)}
