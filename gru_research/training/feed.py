@@ -96,4 +96,5 @@ class Feed:
 
     def _placed(self, stocks: Sequence[Stock]) -> Stock:
         batches, steps = packed(stocks)
-        return jax.device_put(Stock(place_batch(batches, self._mesh), place(steps, self._mesh, PartitionSpec())))
+        placed = Stock(place_batch(batches, self._mesh), place(steps, self._mesh, PartitionSpec()))
+        return jax.device_put(placed) if self._mesh.size == 1 else placed
