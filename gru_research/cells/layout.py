@@ -1,5 +1,6 @@
 """Traces a cell function to learn what it asks for, and refuses what would make a gradient wrong."""
 
+import collections
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,7 @@ class Layout:
         taps: Names of all taps, in order.
         gates: Those taps whose activation can be replaced.
         affine: Whether the one state's new value is `a * h + b`, with `a` and `b` from the input alone.
+        sums: The input projection to which a recurrent product is added, where neither has any other use.
     """
 
     inputs: tuple[str, ...]
@@ -38,11 +40,18 @@ class Layout:
     taps: tuple[str, ...]
     gates: tuple[str, ...]
     affine: bool
+    sums: dict[str, str]
 
     @property
     def recurrent(self) -> tuple[str, ...]:
         """Names of all recurrent matrices."""
         return tuple(name for names in self.products for name in names)
+
+    @property
+    def gates_together(self) -> int:
+        """All inputs, if the cell begins by adding one product to them, gate for gate, as an LSTM does. Else 1."""
+        added = [tuple(map(self.sums.get, names)) for names in self.products]
+        return len(self.inputs) if added == [self.inputs] else 1
 
 
 class _Recorder:
@@ -110,7 +119,8 @@ def trace(step: Step, states: int) -> Layout:
         raise UserError(f"it uses a closed-over array, which would get no gradient. {_USE_G}")
 
     needed = _needed(traced)
-    live = {key for key, variable in zip(weights, traced.jaxpr.invars[states:], strict=True) if variable in needed}
+    keys = dict(zip(traced.jaxpr.invars[states:], weights, strict=True))
+    live = {key for variable, key in keys.items() if variable in needed}
     seen = recorders[-1]
     inputs = tuple(name for kind, name in seen.shapes if kind == "input" and (kind, name) in live)
     if not inputs:
@@ -123,6 +133,7 @@ def trace(step: Step, states: int) -> Layout:
         taps=tuple(seen.taps),
         gates=tuple(name for name, is_gate in seen.taps.items() if is_gate),
         affine=states == 1 and _is_affine(traced),
+        sums=_sums(traced, keys),
     )
 
 
@@ -137,6 +148,19 @@ def _needed(traced: ClosedJaxpr) -> set[Any]:
         if needed.intersection(equation.outvars):
             needed.update(variable for variable in equation.invars if not isinstance(variable, Literal))
     return needed
+
+
+def _sums(traced: ClosedJaxpr, keys: dict[Any, tuple[str, str]]) -> dict[str, str]:
+    needed, sources, sums = _needed(traced), {id(variable): key for variable, key in keys.items()}, {}
+    equations = [equation for equation in traced.jaxpr.eqns if needed.intersection(equation.outvars)]
+    uses = collections.Counter(map(id, [*traced.jaxpr.outvars, *(x for each in equations for x in each.invars)]))
+    for equation in equations:
+        operands = dict(sources[x] for x in map(id, equation.invars) if x in sources and uses[x] == 1)
+        if equation.primitive.name == "dot_general" and "recur" in operands:
+            sources[id(equation.outvars[0])] = ("product", operands["recur"])
+        elif equation.primitive.name == "add" and operands.keys() == {"input", "product"}:
+            sums[operands["product"]] = operands["input"]
+    return sums
 
 
 def _is_affine(traced: ClosedJaxpr) -> bool:

@@ -16,6 +16,7 @@ from jax import Array, lax, tree
 Operation = Callable[[Any, Array], Any]
 Apply = Callable[[str, Array], Any]
 Step = Callable[[Apply, Any, Any, tuple[Any, Any]], tuple[Any, Any]]
+Sums = Mapping[tuple[str, int], int]
 
 # Steps in one trip of the compiled loop. On a GPU each trip costs a launch; on a CPU unrolling gains nothing.
 UNROLL = {"cpu": 1, "gpu": 8, "tpu": 4}
@@ -35,6 +36,19 @@ def _floats(values: Any) -> Any:
     return tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, values)
 
 
+def _in_order(numbered: Mapping[int, Array]) -> list[Array]:
+    return [numbered[i] for i in range(len(numbered))]
+
+
+def _replaced(results: dict[str, Any], sums: Sums, by: Callable[[int], Any]) -> dict[str, Any]:
+    """`results` with `by(i)` for each that is summed with input i."""
+    return results | {
+        name: [by(sums[name, k]) if (name, k) in sums else x for k, x in enumerate(results[name])]
+        for name, _ in sums
+        if name in results
+    }
+
+
 def _scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
     return lax.scan(body, carry, xs, reverse=reverse, unroll=UNROLL.get(jax.default_backend(), 1))
 
@@ -44,9 +58,9 @@ def _recycling_scan(body: Callable[[Any, Any], Any], carry: Any, xs: tuple[Any, 
 
     There, faulting in the pages of a new array takes longer than the arithmetic that fills it.
     """
-    if jax.default_backend() != "cpu":
-        return _scan(body, carry, xs, reverse)
     spent, others = xs
+    if jax.default_backend() != "cpu" or not spent:
+        return _scan(body, carry, xs, reverse)
     steps = len(tree.leaves(spent)[0])
 
     def read(arrays: Any, time: Array | int) -> Any:
@@ -72,6 +86,7 @@ def deferred_scan(
     carry: Any,
     xs: tuple[Any, Any],
     *,
+    sums: Sums,
     reverse: bool = False,
     remat: bool = False,
 ) -> tuple[Any, Any]:
@@ -85,17 +100,19 @@ def deferred_scan(
         weights: The weights of each operation.
         constants: Small values that every step uses. Their gradients are summed inside the loop.
         carry: The initial carry.
-        xs: Inputs, which are floats, and controls. All have a leading time axis.
+        xs: A list of inputs, which are floats, and controls. All have a leading time axis.
+        sums: `{(name, k): i}` where the step uses the kth result of an operation and input i only through their sum.
+            That sum is then kept in place of both.
         reverse: Whether to run from the last step to the first.
         remat: Whether the backward pass computes the operations again. Gates are always computed again.
     """
 
-    def forward(weights: Any, constants: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
+    def forward(sums: Sums, weights: Any, constants: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
         # An operand that is part of the carry is stored once.
         places: dict[str, int] = {}
 
         def body(carry: Any, x: Any) -> tuple[Any, Any]:
-            operands, results = {}, {}
+            (summed, (others, controls)), operands, results = x, {}, {}
 
             def apply(name: str, operand: Array) -> Any:
                 assert name not in results, f"{name} is applied twice in a step"
@@ -104,12 +121,15 @@ def deferred_scan(
                 results[name] = operations[name](weights[name], operand)
                 return results[name]
 
-            new, y = step(apply, constants, carry, x)
-            return new, (y, carry, operands, {} if remat else results)
+            new, y = step(apply, constants, carry, (_in_order(summed | others), controls))
+            summed = {i: summed[i] + results[name][k] for (name, k), i in sums.items()}
+            return new, (summed, (y, carry, operands, {} if remat else _replaced(results, sums, lambda _: None)))
 
-        carry, (ys, carries, operands, results) = _scan(body, carry, xs, reverse)
+        others = dict(enumerate(xs[0]))
+        over = ({i: others.pop(i) for i in sums.values()}, (others, xs[1]))
+        carry, (summed, (ys, carries, operands, results)) = _recycling_scan(body, carry, over, reverse)
         operands |= {name: tree.leaves(carries)[k] for name, k in places.items()}
-        return (carry, ys), (weights, constants, xs, carries, operands, results)
+        return (carry, ys), (weights, constants, (_in_order(summed | others), xs[1]), carries, operands, results)
 
     def backward(saved: Any, cotangent: Any) -> tuple[Any, ...]:
         weights, constants, (inputs, controls), carries, operands, results = saved
@@ -120,25 +140,31 @@ def deferred_scan(
         def again(constants: Any, carry: Any, x: Any, markers: dict[str, Any]) -> tuple[Any, Any]:
             def apply(name: str, operand: Array) -> Any:
                 computed = operations[name](weights[name], operand)
-                return tree.map(_marked, computed if remat else markers[name], computed, markers[name])
+                values = {name: computed} if remat else markers
+                # The input already holds the sum.
+                value = _replaced(values, sums, lambda i: jnp.zeros_like(x[0][i]))[name]
+                return tree.map(_marked, value, computed, markers[name])
 
             return step(apply, constants, carry, x)
 
-        def body(sums: tuple[Any, Any], x: Any) -> tuple[Any, Any]:
-            (d_constants, d_carry), ((inputs, results), (controls, carry, d_y)) = sums, x
+        def body(totals: tuple[Any, Any], x: Any) -> tuple[Any, Any]:
+            (d_constants, d_carry), ((inputs, results), (controls, carry, d_y)) = totals, x
             # With no results kept, this gives each marker its type, sharding included, and is never computed.
             markers = operate(tree.map(lambda x: x[0], operands), weights) if remat else results
+            markers = _replaced(markers, sums, inputs.__getitem__)
             pull_back = jax.vjp(again, constants, carry, (inputs, controls), markers)[1]
             d_step, d_carry, (d_inputs, d_controls), d_results = _floats(pull_back((d_carry, d_y)))
+            d_results = _replaced(d_results, sums, lambda _: None)
             d_kept = {name: d_results.pop(name) for name in results}
             return (tree.map(jnp.add, d_constants, d_step), d_carry), ((d_inputs, d_kept), (d_controls, d_results))
 
         start = (tree.map(jnp.zeros_like, _floats(constants)), cotangent[0])
         over = ((inputs, results), (controls, carries, cotangent[1]))
-        sums, ((d_inputs, d_kept), (d_controls, d_others)) = _recycling_scan(body, start, over, not reverse)
-        (d_weights,) = jax.vjp(functools.partial(operate, operands), weights)[1](d_kept | d_others)
-        return d_weights, *sums, (d_inputs, d_controls)
+        totals, ((d_inputs, d_kept), (d_controls, d_others)) = _recycling_scan(body, start, over, not reverse)
+        d_results = _replaced(d_kept | d_others, sums, d_inputs.__getitem__)
+        (d_weights,) = jax.vjp(functools.partial(operate, operands), weights)[1](d_results)
+        return d_weights, *totals, (d_inputs, d_controls)
 
-    run: Any = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
-    run.defvjp(forward, backward)
+    run: Any = jax.custom_vjp(lambda *arguments: forward({}, *arguments)[0])
+    run.defvjp(functools.partial(forward, sums), backward)
     return run(dict(weights), constants, carry, xs)

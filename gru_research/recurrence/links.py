@@ -82,9 +82,14 @@ def mix(values: Float[Array, "B S W"], weights: Float[Array, "*T B Q S"]) -> Flo
     return jnp.einsum("...bqs,bsw->...bqw", weights, values)
 
 
+def product_name(key: Any) -> str:
+    """The name of a matrix's operation."""
+    return f"matrix {key}"
+
+
 def deferrable(wiring: Wiring, units: int) -> tuple[dict[str, Operation], dict[str, Any], dict[str, Any]]:
     """The operations, weights and constants of `deferred_scan`."""
-    weights: dict[str, Any] = {f"matrix {key}": matrix for key, matrix in wiring.matrices.items()}
+    weights: dict[str, Any] = {product_name(key): matrix for key, matrix in wiring.matrices.items()}
     operations: dict[str, Operation] = dict.fromkeys(weights, functools.partial(_product, units))
     constants = {"vectors": wiring.vectors}
     if memory := wiring.memory:
@@ -113,7 +118,7 @@ def linked(apply: Apply, constants: Mapping[str, Any], dtype: DTypeLike) -> tupl
         return widen(apply("context", seen[0].astype(dtype))).reshape(len(queries), -1)
 
     def multiply(key: Any, operand: Array) -> Array:
-        return jnp.concatenate(apply(f"matrix {key}", operand.astype(dtype)), axis=-1)
+        return jnp.concatenate(apply(product_name(key), operand.astype(dtype)), axis=-1)
 
     return Links(multiply, attend, constants["vectors"]), seen
 

@@ -88,9 +88,9 @@ class Loop(NamedTuple):
         """What is the same at every step."""
         return Wiring(self.recurrent, self.vectors, self.memory)
 
-    def inputs(self) -> Inputs:
-        """What a scan runs over."""
-        return biased(self.projected, self.bias, self.shape[1]), every_step(self.controls, len(self.projected))
+    def inputs(self, gates: int = 1) -> Inputs:
+        """What a scan runs over, in `pieces` of so many gates."""
+        return biased(self.projected, self.bias, gates * self.shape[1]), every_step(self.controls, len(self.projected))
 
 
 class Unrolled(NamedTuple):

@@ -127,7 +127,7 @@ def prepare(
         # Padding may hold anything, and a NaN there would reach the weights' gradients as 0 * NaN.
         inputs = jnp.where(mask[..., None], inputs, 0)
     joined, bias = input_weights(cell, params, dtype)
-    projected = project(inputs, joined, units)
+    projected = project(inputs, joined, cell.layout.gates_together * units)
 
     # Adding the zeros gives a state the sharding of the inputs, which the carry of a scan needs.
     zeros = jnp.zeros_like(projected.sum(0)[:, :units], jnp.promote_types(dtype, jnp.float32))
