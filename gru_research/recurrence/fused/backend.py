@@ -11,7 +11,7 @@ from jax.extend.backend import get_default_device
 
 from gru_research.recurrence.fused import layer, table
 from gru_research.recurrence.fused.passes import derive
-from gru_research.recurrence.fused.plan import Limits, plans
+from gru_research.recurrence.fused.plan import Limits, borrowed, plans
 from gru_research.recurrence.fused.tracing import Unsupported
 from gru_research.recurrence.step import Loop, Step, Unrolled
 
@@ -95,9 +95,10 @@ def target(step: Step, loops: Sequence[Loop]) -> layer.Target:
     """This machine's GPU, with the tuned tilings if there are any."""
     from gru_research.recurrence.fused import mosaic  # Imports Pallas, which is slow and differs between versions.
 
-    device = get_default_device()
-    entry = table.find(device.device_kind, derive(step, loops[0]).signature, layer.padded_size(loops))
-    return layer.Target(mosaic.launch, limits_of(device), *((entry.forward, entry.backward) if entry else ()))
+    device, passes, size = get_default_device(), derive(step, loops[0]), layer.padded_size(loops)
+    entry, limits = table.find(device.device_kind, passes.signature, size), limits_of(device)
+    tuned = [(passes.forward, entry.forward), (passes.backward, entry.backward)] if entry else []
+    return layer.Target(mosaic.launch, limits, *(borrowed(each, size, limits, tiling) for each, tiling in tuned))
 
 
 def run(step: Step, loops: Sequence[Loop], reverse: Sequence[bool], remat: bool) -> list[Unrolled]:

@@ -14,6 +14,9 @@ LANE = 64
 UNITS, TEAMS = (8, 16, 32), (1, 2, 4)
 _WIDEST_PRODUCT, _WIDEST_CHUNK = 256, 128
 _ALIGNMENT = 1024
+# Tiles times units that a block can hold between steps. The compiler spills registers from about 300. On an H100 that
+# cost a few percent at 400, and more than tripled the time of a step at 550.
+_MOST_HELD = 420
 # A cluster cannot span two of Hopper's processing clusters, of which there are at most this many. Each has
 # its multiprocessors in pairs, so only a team of more than two can leave some unused.
 _PROCESSING_CLUSTERS = 8
@@ -71,6 +74,11 @@ class Plan:
     def rounds(self) -> int:
         """Jobs that the busiest group does."""
         return math.ceil(self.jobs / self.groups)
+
+    @property
+    def overloaded(self) -> bool:
+        """Whether a block holds far more values than it has registers."""
+        return len({*self.step.carried, *self.step.program.inputs}) * self.tiling.units > _MOST_HELD
 
     @property
     def grid(self) -> Grid:
@@ -148,10 +156,16 @@ def plans(step: Pass, size: Size, limits: Limits) -> list[Plan]:
         wide = any(len(exchange.operands) > len(exchange.results) for exchange in step.program.products)
         teams = (2, 4, 1) if wide else TEAMS
         crowded = 2 * plan.groups * plan.grid.peers > limits.multiprocessors
-        return plan.rounds, units == UNITS[-1], units * step.attends, teams.index(team), crowded, units
+        return plan.rounds, plan.overloaded, units == UNITS[-1], units * step.attends, teams.index(team), crowded, units
 
     fitted = (fit(step, size, Tiling(units, team), limits) for units in UNITS for team in TEAMS)
     return sorted((plan for plan in fitted if plan), key=cost)
+
+
+def borrowed(step: Pass, size: Size, limits: Limits, tuned: Tiling) -> Tiling:
+    """A tiling that was tuned for another step with the same products, unless this one is too heavy for it."""
+    plan, guess = choose(step, size, limits, tuned), choose(step, size, limits, None)
+    return (guess if plan.overloaded and not guess.overloaded else plan).tiling
 
 
 def choose(step: Pass, size: Size, limits: Limits, preferred: Tiling | None) -> Plan:

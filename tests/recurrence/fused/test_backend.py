@@ -24,7 +24,7 @@ from gru_research.outputs.config import OutputConfig
 from gru_research.recurrence import backends
 from gru_research.recurrence.fused import backend, table
 from gru_research.recurrence.fused.passes import derive
-from gru_research.recurrence.fused.plan import Limits, Size, Tiling, plans
+from gru_research.recurrence.fused.plan import Limits, Size, Tiling, borrowed, plans
 from tests.recurrence.fused import cases
 from tests.recurrence.fused.cases import H100, as_cell
 
@@ -130,6 +130,15 @@ def test_every_plan_is_resident(limits):
             assert plan.groups * plan.grid.peers <= limits.multiprocessors - (16 if plan.tiling.team == 4 else 0)
             assert plan.shared_bytes <= limits.shared_bytes
             assert plan.groups * plan.rounds >= 2 * rows // 64
+
+
+@pytest.mark.parametrize(
+    ("controls", "rows", "units"), [((), 128, 16), (cases.EVERY_CONTROL, 128, 8), (cases.EVERY_CONTROL, 256, 16)]
+)
+def test_a_heavy_step_gets_narrower_tiles_while_all_its_rows_fit(controls, rows, units):
+    cell, size = BUILT_IN["peephole_lstm"], Size(1, 50, rows, 512)
+    step = derive(cell, make_loop(cell, controls=controls)).backward
+    assert borrowed(step, size, H100, Tiling(16, 2)).units == plans(step, size, H100)[0].tiling.units == units
 
 
 def test_only_what_the_gradient_needs_is_saved():
