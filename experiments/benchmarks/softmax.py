@@ -87,10 +87,11 @@ def partition_rows(words: int, tau: int, width: int, batch_size: int, steps: int
                 "output.partition_size": tau,
             },
         }
-        speeds = {
-            name: through_train(config.override(changes))["target_tokens_per_second"]
-            for name, changes in systems.items()
-        }
+        speeds = {}
+        for name, changes in systems.items():
+            # A first, short run compiles the programs that switch partitions.
+            through_train(config.override(changes | {"train.steps": steps // 10}))
+            speeds[name] = through_train(config.override(changes))["target_tokens_per_second"]
     first = next(iter(speeds.values()))
     return [
         {"Output": name, "Target tokens/s": speed, "Step time, relative": first / speed}

@@ -177,18 +177,19 @@ def _prepare(cell_file: str, candidates: int, job: tuple[Case, list[Tiling] | No
     return time_tilings(case, target, candidates)
 
 
-def _cases(options: Any) -> list[Case]:
-    """Those that the kernel can run, largest first so that the processes get even shares."""
+def _cases(options: Any) -> dict[Case, tuple[str, str]]:
+    """Those that the kernel can run, with the step's name and signature. Largest first, for even shares."""
     cells = [find_cell(name).name for name in options.cells]
     layers = itertools.product(cells, ["layer"], options.rows, options.widths)
     decoders = itertools.product(options.decoder_cells, options.places, options.rows, options.decoder_widths)
-    cases = []
-    for case in itertools.starmap(Case, (*layers, *decoders)):
-        if reason := backend.obstacle(*case.shapes(LONG)):
+    every, cases = itertools.starmap(Case, (*layers, *decoders)), {}
+    for case in sorted(every, key=lambda case: (case.place == "layer", -case.rows * case.width)):
+        step, loops = case.shapes(LONG)
+        if reason := backend.obstacle(step, loops):
             print(f"{case}: left to the scan, because {reason}")
         else:
-            cases.append(case)
-    return sorted(cases, key=lambda case: (case.place == "layer", -case.rows * case.width))
+            cases[case] = step.name, derive(step, loops[0]).signature
+    return cases
 
 
 def _run(options: Any) -> None:
@@ -212,14 +213,13 @@ def _run(options: Any) -> None:
     best = {case: [min(ms, key=ms.__getitem__) for ms in found] for case, found in times.items()}
     results = measured(best)
     entries = {entry[:4]: entry for entry in (table.read(path) if path.exists() else ())}
-    for case in cases:
-        step, loops = case.shapes(LONG)
+    for case, (name, signature) in cases.items():
         widths = options.widths if case.place == "layer" else options.decoder_widths
         sizes = covered(case.rows, options.rows), covered(case.width, widths)
-        key = (device.device_kind, derive(step, loops[0]).signature, *sizes)
+        key = (device.device_kind, signature, *sizes)
         entries.pop(key, None)
         if case in results and admits(results[case]):
-            evidence = {"step": step.name, "jax": jax.__version__, **results[case]}
+            evidence = {"step": name, "jax": jax.__version__, **results[case]}
             entries[key] = table.Entry(*key, SHORT, *best[case], evidence)
     table.write(path, entries.values())
     print(f"{sum(map(admits, results.values()))} of {len(cases)} sizes are in {path}.")

@@ -70,9 +70,8 @@ def commands(folder: Path, data: Path) -> Iterator[Row]:
         (("a tenth of Kyoto", tenth), ("Kyoto", whole), ("Kyoto again", whole))
     ):
         files = f"--config.data.train_source={source}", f"--config.data.train_target={target}"
-        yield timed(
-            f"`train` to the first step, {what}", "train", f"--workdir={folder / str(k)}", *files, until="Training"
-        )
+        options = f"--workdir={folder / str(k)}", "--config.train.log_every=1", *files
+        yield timed(f"`train` until its first step is done, {what}", "train", *options, until="step 1/")
 
 
 def _decoding(workdir: str, case: tuple[int, int, int]) -> Callable[[], Row]:

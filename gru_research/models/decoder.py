@@ -102,9 +102,10 @@ class Decoder(nnx.Module):
         shape, states = (embedded.shape[0], embedded.shape[1], self.stack.hidden_size), len(self.stack.cell.state)
         controls = {name: horizontal_dropout(dropout.fold(name), states, shape) for name in self._cells()}
         scales = {name: dropout.scale(f"below_{name}", shape, dropout.vertical) for name in self.stack.names[1:]}
-        return Masks(
-            controls, scales | {"output": dropout.scale("output", (*shape[:2], self.output_size), dropout.output)}
-        )
+        return Masks(controls, scales | {"output": self._output_scale(embedded, dropout)})
+
+    def _output_scale(self, embedded: Float[Array, "T N D"], dropout: Dropout) -> Array | None:
+        return dropout.scale("output", (*embedded.shape[:2], self.output_size), dropout.output)
 
     def step(
         self, wiring: Wiring, carry: Carry, embedded: Float[Array, "1 N D"], dropout: Dropout
@@ -147,6 +148,6 @@ class Decoder(nnx.Module):
         else:
             features = Features(self.stack(embedded, initial_state=carry.states, dropout=dropout).outputs, None)
         links, seen = directly(wiring, self.stack.hidden_size, self.dtype)
-        features, scale = jax.tree.map(by_sentence, (features, self._masks(embedded, dropout).scales["output"]))
+        features, scale = jax.tree.map(by_sentence, (features, self._output_scale(embedded, dropout)))
         output = scaled(self.recurrence.read_out(links, features), scale)
         return output.reshape(rows, steps, -1), seen[0] if seen else attention
