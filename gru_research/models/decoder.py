@@ -105,7 +105,7 @@ class Decoder(nnx.Module):
         return Masks(controls, scales | {"output": self._output_scale(embedded, dropout)})
 
     def _output_scale(self, embedded: Float[Array, "T N D"], dropout: Dropout) -> Array | None:
-        return dropout.scale("output", (*embedded.shape[:2], self.output_size), dropout.output)
+        return dropout.scale("output", (len(embedded), embedded.shape[1], self.output_size), dropout.output)
 
     def step(
         self, wiring: Wiring, carry: Carry, embedded: Float[Array, "1 N D"], dropout: Dropout

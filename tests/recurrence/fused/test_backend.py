@@ -133,11 +133,11 @@ def test_every_plan_is_resident(limits):
 
 
 @pytest.mark.parametrize(
-    ("controls", "rows", "units"), [((), 128, 16), (cases.EVERY_CONTROL, 128, 8), (cases.EVERY_CONTROL, 256, 16)]
+    ("controls", "rows", "units"), [("", 128, 16), ("mask hold scale", 128, 8), ("mask hold scale", 256, 16)]
 )
 def test_a_heavy_step_gets_narrower_tiles_while_all_its_rows_fit(controls, rows, units):
     cell, size = BUILT_IN["peephole_lstm"], Size(1, 50, rows, 512)
-    step = derive(cell, make_loop(cell, controls=controls)).backward
+    step = derive(cell, make_loop(cell, controls=controls.split())).backward
     assert borrowed(step, size, H100, Tiling(16, 2)).units == plans(step, size, H100)[0].tiling.units == units
 
 
