@@ -1,6 +1,7 @@
 """The fast scan: any step on any device, with the weights' gradients taken after the loop."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -11,6 +12,9 @@ from gru_research.cells.layout import Layout
 from gru_research.recurrence.deferred import Apply, Sums, deferred_scan
 from gru_research.recurrence.links import deferrable, linked, product_name
 from gru_research.recurrence.step import Inputs, Loop, Step, Unrolled, biased, scanned_step
+
+# With fewer values in a state, the extra operations for each separate gate cost more than they save.
+_LEAST_STATE = 2048
 
 
 def _sums(layout: Layout) -> Sums:
@@ -29,7 +33,8 @@ def run(step: Step, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
     dtype, gates, bias = loop.projected.dtype, 1, None
     sums: Sums = {}
     # A CPU is slowed by every array that spans the sequence, so it keeps sums and adds the bias step by step.
-    if isinstance(step, Cell) and jax.default_backend() == "cpu":
+    on_cpu, small = jax.default_backend() == "cpu", math.prod(loop.shape) < _LEAST_STATE
+    if isinstance(step, Cell) and on_cpu and (step.layout.gates_together > 1 or not small):
         gates, bias, loop = step.layout.gates_together, loop.bias, loop._replace(bias=None)
         # Under `remat` a sum spares no memory, and spares the product only if it holds all of it.
         sums = {} if remat and gates == 1 else _sums(step.layout)
