@@ -35,9 +35,9 @@ class MeshConfig(Settings):
 
 
 def place(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
-    """Host arrays as arguments for a program on `mesh`. Each host sends only its own share."""
+    """Host arrays, sent to the devices of `mesh`. Each host sends only its own share."""
     if mesh.size == 1:
-        return tree
+        return jax.device_put(tree)
     sharding = NamedSharding(mesh, spec)
     return jax.tree.map(lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__), tree)
 
@@ -48,7 +48,7 @@ def place_batch(batch: Any, mesh: Mesh) -> Any:
     def fill(x: np.ndarray) -> np.ndarray:
         return np.pad(x, [(0, -len(x) % mesh.shape[DATA])] + [(0, 0)] * (x.ndim - 1))
 
-    return batch if mesh.size == 1 else place(jax.tree.map(fill, batch), mesh, PartitionSpec(DATA))
+    return place(batch if mesh.shape[DATA] == 1 else jax.tree.map(fill, batch), mesh, PartitionSpec(DATA))
 
 
 def on_each_device(function: Any, mesh: Mesh, in_specs: Any, out_specs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Sends batches to the device many steps at a time.
 
 A batch sent with each step waits in device memory while the host runs ahead, and so moves the step's scratch memory.
-On a GPU, XLA then records most of the step's CUDA graph again, which takes longer than running it.
+On a GPU, XLA then records most of the step's CUDA graph again.
 """
 
 import collections
@@ -96,5 +96,4 @@ class Feed:
 
     def _placed(self, stocks: Sequence[Stock]) -> Stock:
         batches, steps = packed(stocks)
-        placed = Stock(place_batch(batches, self._mesh), place(steps, self._mesh, PartitionSpec()))
-        return jax.device_put(placed) if self._mesh.size == 1 else placed
+        return Stock(place_batch(batches, self._mesh), place(steps, self._mesh, PartitionSpec()))

@@ -89,8 +89,8 @@ class _Loop:
         self.update = Update([run.config for run in self.runs], self.blueprint)
         self.state = self.update.trim(_stack(list(states.values())) if self.update.packed else states[self.runs[0]])
         states.clear()
-        numbers = place(packed([numbers_of(run.config) for run in self.runs]), self.blueprint.mesh, PartitionSpec())
-        self.numbers = jax.tree.map(jnp.asarray, numbers)
+        numbers = packed([numbers_of(run.config) for run in self.runs])
+        self.numbers = place(numbers, self.blueprint.mesh, PartitionSpec())
         self.working_set = WorkingSet(self.blueprint.mesh)
         self.outcomes: dict[Run, Outcome] = {}
         self.feed = Feed([run.task for run in self.runs], self.blueprint.mesh, self.config.train.steps)
