@@ -100,8 +100,8 @@ def packs(configs: dict[str, Config], folder: Path) -> list[dict[str, object]]:
             "packed": stepping(config, SEEDS, folder),
         }
         ms = measure.median_ms(contenders, repeats=5)
-        turn, packed = SEEDS * ms["alone"], ms["packed"]
-        rows.append({"model": name, "in turn, ms": turn, "packed, ms": packed, "times faster": turn / packed})
+        turn, together = SEEDS * ms["alone"], ms["packed"]
+        rows.append({"model": name, "in turn, ms": turn, "packed, ms": together, "times faster": turn / together})
     return rows
 
 

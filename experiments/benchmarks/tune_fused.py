@@ -75,6 +75,10 @@ class Case(NamedTuple):
         ]
 
 
+def _compiled(function: Callable[..., Any], *arguments: Any) -> Any:
+    return jax.jit(function).lower(*arguments).compile(measure.UNTUNED)
+
+
 def time_tilings(case: Case, target: layer.Target, candidates: int) -> Callable[[], list[dict[Tiling, float]]]:
     """Compiles the likeliest tilings of the forward and the backward kernel. The result gives their ms, alone."""
     step, loops = case.shapes(LONG)
@@ -95,7 +99,7 @@ def time_tilings(case: Case, target: layer.Target, candidates: int) -> Callable[
             jax.eval_shape(lambda x: random_loops.with_gradients(run)(x, run(x)), loops)
         launch, shapes = launches[each, tiling]
         fill = _filler(shapes)
-        kernel = jax.jit(launch).lower(fill.out_info).compile(measure.UNTUNED)
+        kernel = _compiled(launch, fill.out_info)
         return lambda: measure.Contender(functools.partial(kernel, fill()))
 
     kernels = [
@@ -116,7 +120,7 @@ def _filler(shapes: tuple[tuple[str, tuple[int, ...], Any], ...]) -> Any:
         waves = {name: jnp.sin(jnp.arange(shape[-1], dtype=jnp.float32)) / 32 for name, shape, _ in shapes}
         return {name: jnp.broadcast_to(waves[name].astype(dtype), shape) for name, shape, dtype in shapes}
 
-    return jax.jit(fill).lower().compile(measure.UNTUNED)
+    return _compiled(fill)
 
 
 def trial(case: Case, target: layer.Target, repeats: int = REPEATS, steps: int = SHORT) -> Callable[[], Result]:
@@ -131,16 +135,13 @@ def trial(case: Case, target: layer.Target, repeats: int = REPEATS, steps: int =
     # Two inputs take turns. With one, a block that read too early would find the last run's equal values in memory.
     inputs = jax.device_put([loops, [loop._replace(projected=-loop.projected) for loop in loops]])
 
-    def compiled(function: Callable[..., Any], *arguments: Any) -> Any:
-        return jax.jit(function).lower(*arguments).compile(measure.UNTUNED)
-
     def still(same: jax.Array, these: Any, those: Any) -> jax.Array:
         return same & jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, these, those))).all()
 
-    programs = {name: compiled(random_loops.with_gradients(run), inputs[0], cotangent) for name, run in runs.items()}
+    programs = {name: _compiled(random_loops.with_gradients(run), inputs[0], cotangent) for name, run in runs.items()}
     first = [programs["fused"](each, cotangent) for each in inputs]
     error = random_loops.worst_error(first[0], programs.pop("exact")(inputs[0], cotangent))
-    compare = compiled(still, np.True_, *first)
+    compare = _compiled(still, np.True_, *first)
 
     def finish() -> Result:
         same = np.True_

@@ -132,8 +132,8 @@ def trace(step: Step, states: int) -> Layout:
         vectors={name: init for name, init in seen.vectors.items() if ("vector", name) in live},
         taps=tuple(seen.taps),
         gates=tuple(name for name, is_gate in seen.taps.items() if is_gate),
-        affine=states == 1 and _is_affine(traced),
-        sums=_sums(traced, keys),
+        affine=states == 1 and _is_affine(traced, needed),
+        sums=_sums(traced, needed, keys),
     )
 
 
@@ -150,8 +150,8 @@ def _needed(traced: ClosedJaxpr) -> set[Any]:
     return needed
 
 
-def _sums(traced: ClosedJaxpr, keys: dict[Any, tuple[str, str]]) -> dict[str, str]:
-    needed, sources, sums = _needed(traced), {id(variable): key for variable, key in keys.items()}, {}
+def _sums(traced: ClosedJaxpr, needed: set[Any], keys: dict[Any, tuple[str, str]]) -> dict[str, str]:
+    sources, sums = {id(variable): key for variable, key in keys.items()}, {}
     equations = [equation for equation in traced.jaxpr.eqns if needed.intersection(equation.outvars)]
     uses = collections.Counter(map(id, [*traced.jaxpr.outvars, *(x for each in equations for x in each.invars)]))
     for equation in equations:
@@ -163,8 +163,8 @@ def _sums(traced: ClosedJaxpr, keys: dict[Any, tuple[str, str]]) -> dict[str, st
     return sums
 
 
-def _is_affine(traced: ClosedJaxpr) -> bool:
-    from_state, needed = {traced.jaxpr.invars[0]}, _needed(traced)
+def _is_affine(traced: ClosedJaxpr, needed: set[Any]) -> bool:
+    from_state = {traced.jaxpr.invars[0]}
     for equation in traced.jaxpr.eqns:
         uses = [not isinstance(variable, Literal) and variable in from_state for variable in equation.invars]
         if not any(uses) or not needed.intersection(equation.outvars):

@@ -218,9 +218,11 @@ class Translator:
 
     def _most_rows(self, width: int, beam_size: int) -> int:
         """An accelerator waits for the host at every word, so it takes as many sentences as are sure to fit."""
-        each = sum(len(self.target_vocabulary) + width * units for units in self._units)
-        roomy = 0 if jax.default_backend() == "cpu" else _STEP_BUDGET // (beam_size * each)
-        return min(max(MODEST_BATCH, roomy), max(1, _BATCH_BUDGET // (width * beam_size)))
+        rows = MODEST_BATCH
+        if jax.default_backend() != "cpu":
+            each = sum(len(self.target_vocabulary) + width * units for units in self._units)
+            rows = max(rows, _STEP_BUDGET // (beam_size * each))
+        return min(rows, max(1, _BATCH_BUDGET // (width * beam_size)))
 
     def _search(
         self,

@@ -140,7 +140,7 @@ def deferred_scan(
         def again(constants: Any, carry: Any, x: Any, markers: dict[str, Any]) -> tuple[Any, Any]:
             def apply(name: str, operand: Array) -> Any:
                 computed = operations[name](weights[name], operand)
-                values = {name: computed} if remat else markers
+                values = {name: computed if remat else markers[name]}
                 # The input already holds the sum.
                 value = _replaced(values, sums, lambda i: jnp.zeros_like(x[0][i]))[name]
                 return tree.map(_marked, value, computed, markers[name])
