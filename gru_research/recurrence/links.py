@@ -59,8 +59,9 @@ class Attended(NamedTuple):
 def pieces(joined: Array, units: int) -> list[Array]:
     """An array of gates side by side, in the pieces in which a scan should hold it.
 
-    XLA's CPU backend does not vectorise a loop that slices gates out of a time step's slice, so there each gate is
-    an array of its own. On an accelerator, fewer arrays mean fewer kernels.
+    XLA's CPU backend does not vectorise a loop that slices gates out of a time step's slice, so there each run of
+    `units` columns is an array of its own: a gate, or all of `Layout.gates_together`. On an accelerator, fewer arrays
+    mean fewer kernels.
     """
     gates, rest = divmod(joined.shape[-1], units)
     return jnp.split(joined, gates, axis=-1) if jax.default_backend() == "cpu" and not rest else [joined]

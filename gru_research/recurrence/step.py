@@ -67,7 +67,7 @@ class Loop(NamedTuple):
         initial: The states before the first step.
         controls: Masks, resets and dropout.
         memory: What the step attends to. The outputs are then `Attended`.
-        bias: What is still to be added to `projected`. The fused kernel adds it, which saves a pass over that array.
+        bias: What is still to be added to `projected`. A backend that adds it at each step saves a pass over that.
     """
 
     projected: Float[Array, "T B P"]
