@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from gru_research import Config, run_sweep
 from gru_research.core import runtime
 from gru_research.probes.plots import render
-from gru_research.studies.plan import Point
+from gru_research.sweeps.plan import Point
 from gru_research.training.directory import RunDirectory
 
 Key = TypeVar("Key")

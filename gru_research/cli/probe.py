@@ -72,8 +72,8 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> None:
     if not flags.workdir:
         raise UserError("probe needs --workdir=DIR.")
     choices = _choices(flags)
-    from gru_research.studies.probing import probe
-    from gru_research.studies.probing_output import save_plots, summary
+    from gru_research.probes.output import save_plots, summary
+    from gru_research.probes.runs import probe
 
     findings = probe(flags.workdir, **choices)
     print(json.dumps(findings.to_json(), allow_nan=False) if flags.json else summary(findings), flush=True)

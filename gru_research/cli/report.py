@@ -20,7 +20,7 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> None:
     """Prints the page's path."""
     if not flags.workdir:
         raise UserError("report needs --workdir=DIR.")
-    from gru_research.studies.report.page import write_report
+    from gru_research.reports.page import write_report
 
     options.load_cells(flags)
     print(write_report(flags.workdir, flags.attention))

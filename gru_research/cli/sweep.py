@@ -59,9 +59,9 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
         raise UserError("--metric needs --trials.")
     sbatch = placement.sbatch_options(flags, arguments)
     placement.join(flags)
-    from gru_research.studies.plan import plan
-    from gru_research.studies.points import forcing
-    from gru_research.studies.sweep import pending, run_sweep
+    from gru_research.launchers.local import run_sweep
+    from gru_research.sweeps.plan import pending, plan
+    from gru_research.sweeps.points import forcing
     from gru_research.training.interrupts import exiting_on_sigterm
     from gru_research.training.presets import config_from
 
@@ -83,7 +83,7 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
         points = plan(config, sweep, flags.workdir)
         todo, jobs = pending(points), {}
         if flags.slurm:
-            from gru_research.studies import slurm
+            from gru_research.launchers import slurm
 
             jobs = slurm.submit(todo, flags.workdir, sbatch, flags.slurm_logs, files, flags.pack, flags.dry_run)
         _show(points, jobs)
@@ -103,8 +103,8 @@ def _call(path: str, experiment: dict[str, Any], name: str) -> Any:
 
 
 def _search(flags: absl_flags.FlagValues, config: Any, space: Any, forced: dict[str, str]) -> int:
-    from gru_research.studies.adaptive import corners, run_search
-    from gru_research.studies.plan import plan
+    from gru_research.sweeps.adaptive import corners, run_search
+    from gru_research.sweeps.plan import plan
 
     if isinstance(space, dict):
         space = {key: values for key, values in space.items() if key not in forced}
@@ -118,7 +118,7 @@ def _search(flags: absl_flags.FlagValues, config: Any, space: Any, forced: dict[
 
 
 def _show(points: list[Any], jobs: dict[str, str]) -> None:
-    from gru_research.studies.plan import describe
+    from gru_research.sweeps.plan import describe
 
     for point in {point.workdir: point for point in points}.values():
         numbers = {name: x for name, x in (point.results or {}).items() if isinstance(x, float)}

@@ -45,12 +45,12 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> None:
             print(f"{leaf.key}={leaf.value}\n    {leaf.field.metadata['doc']}")
         return
     if flags.slurm:
-        from gru_research.studies.slurm import submit_run
+        from gru_research.launchers.slurm import submit_run
 
         files = [file for file in (flags.cells, flags.config) if file and (file == flags.cells or file.endswith(".py"))]
         print(submit_run(config, flags.workdir, sbatch, flags.slurm_logs, files))
         return
-    from gru_research.studies.probing_history import record_gradients
+    from gru_research.probes.history import record_gradients
     from gru_research.training.trainer import train
 
     _show(train(config, flags.workdir, record_gradients if flags.probe else None))

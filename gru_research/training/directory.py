@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
@@ -17,8 +17,6 @@ from gru_research.core.fingerprints import Fingerprint
 from gru_research.core.text import PathLike
 from gru_research.training import version_1
 from gru_research.training.config import Config
-
-Status = Literal["unfinished", "finished", "diverged"]
 
 FORMAT_VERSION = 2
 FAILURE = "failure.json"
@@ -194,15 +192,6 @@ class RunDirectory:
         one. If the extra validation at the end of a run did better, `results.json` says so.
         """
         return "averaged" if (self.results() or {}).get("best_step") == step else "best"
-
-    def status(self, identity: Identity, config: Config | None = None) -> Status:
-        """Where the run with this `identity` stands, if it is to be trained and scored as `config` or its own says."""
-        config, results = config or identity.config, self.results() or {}
-        status, steps = results.get("status"), identity.steps(config)
-        if status == "diverged" and results["steps"] <= steps:
-            return "diverged"
-        trained = status == "stopped_early" or (status == "finished" and results["steps"] >= steps)
-        return "finished" if trained and not rescores(identity, config) else "unfinished"
 
     def metrics(self) -> list[dict[str, Any]]:
         """The whole rows of `metrics.jsonl`."""

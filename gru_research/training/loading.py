@@ -25,6 +25,7 @@ from gru_research.training.config import TASKS, Config
 from gru_research.training.definition import has_code, refuse_unread, unread_settings
 from gru_research.training.directory import RunDirectory, find_runs
 from gru_research.training.programs import Programs
+from gru_research.training.status import read_status
 from gru_research.training.task import Task, make_task
 
 Parameters = Literal["best", "last", "averaged"]
@@ -183,7 +184,7 @@ def _members_of(workdir: PathLike) -> list[StoredRun]:
     found = find_runs(workdir)
     if found[0].path == RunDirectory(workdir).path:
         return [StoredRun(workdir)]
-    done = [run for run in found if (run.results() or {}).get("status") in ("finished", "stopped_early")]
+    done = [run for run in found if read_status(run).name == "finished"]
     if not done:
         raise UserError(f"No run in {workdir} has finished.")
     if len(done) < len(found):

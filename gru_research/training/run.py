@@ -27,6 +27,7 @@ from gru_research.training.metrics import MetricsLog
 from gru_research.training.objective import means_of
 from gru_research.training.programs import shared_programs
 from gru_research.training.state import State
+from gru_research.training.status import read_status
 from gru_research.training.task import make_task
 from gru_research.training.update import Update
 
@@ -120,7 +121,7 @@ class Run:
     @property
     def is_complete(self) -> bool:
         """Whether there is nothing left to train or to score."""
-        return self._stored is not None and self.directory.status(self._stored, self.config) == "finished"
+        return self._stored is not None and read_status(self.directory, self.config).name == "finished"
 
     @property
     def stopped_early(self) -> bool:

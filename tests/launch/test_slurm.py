@@ -13,7 +13,7 @@ import time
 import pytest
 
 from gru_research import UserError
-from gru_research.studies.slurm import resources
+from gru_research.launchers.slurm import resources
 
 CONFIGURATION = """
 ClusterName=test

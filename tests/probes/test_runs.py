@@ -10,7 +10,7 @@ import pytest
 
 import gru_research as gr
 from gru_research.cli.main import main
-from gru_research.studies.probing_output import save_plots, summary
+from gru_research.probes.output import save_plots, summary
 
 QUICK = ["--exponents=0", "--jacobian_steps="]
 ADDING = ["--config=adding", "--config.data.length=12", "--config.model.hidden_size=8", "--config.train.log_every=5"]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gru_research import UserError, grid, load, load_cells, preset, probe, product, run_sweep, train, write_report
-from gru_research.studies.report import records
+from gru_research.reports import records
 from gru_research.training.directory import RunDirectory
 from gru_research.training.loading import StoredRun
 from gru_research.training.presets import find_config

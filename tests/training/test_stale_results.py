@@ -10,8 +10,8 @@ import pytest
 
 import gru_research as gr
 from gru_research.cli.main import main
-from gru_research.studies.plan import plan
-from gru_research.studies.report import records
+from gru_research.reports import records
+from gru_research.sweeps.plan import plan
 from gru_research.training.directory import RunDirectory
 
 TINY = {"data.length": 5, "model.hidden_size": 8, "train.steps": 20, "train.log_every": 5, "train.valid_every": 10}

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gru_research.studies.jobs import Job, by_devices, encode, fail, make_jobs, split
-from gru_research.studies.plan import Point
+from gru_research.sweeps.jobs import Job, by_devices, encode, fail, make_jobs, split
+from gru_research.sweeps.plan import Point
 
 
 def visible_gpus() -> list[str]:
@@ -43,7 +43,7 @@ class _Worker:
         self.environment, self.job = environment, Job()
         # In a session of its own it hears of Ctrl-C once, from us. Several progress bars cannot share a terminal.
         self.process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gru_research.studies.worker", *arguments],
+            [sys.executable, "-P", "-m", "gru_research.launchers.worker", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | environment | {"TTY_COMPATIBLE": "0", "PYTHONPATH": os.pathsep.join(sys.path)},
@@ -63,7 +63,7 @@ class _Worker:
         self.process.stdout.close()
 
 
-def run_here(points: Sequence[Point], files: Sequence[str], workers: int | None, pack: int) -> None:
+def run_in_workers(points: Sequence[Point], files: Sequence[str], workers: int | None, pack: int) -> None:
     """Trains `points` in child processes, which first run `files`. None outlives this call."""
     gpus = visible_gpus()
     for size, group in by_devices(points).items():

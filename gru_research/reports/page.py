@@ -20,10 +20,10 @@ from gru_research.core.files import write_whole
 from gru_research.core.text import PathLike, metric_title
 from gru_research.data.vocabulary import Vocabulary
 from gru_research.evaluation.spreadsheet import as_text
-from gru_research.studies.plan import describe
-from gru_research.studies.report import charts, records
-from gru_research.studies.report.comparable import UNUSED, Record
-from gru_research.studies.report.records import Group, Score
+from gru_research.reports import charts, records
+from gru_research.reports.comparable import UNUSED, Record
+from gru_research.reports.records import Group, Score
+from gru_research.sweeps.plan import describe
 from gru_research.training.directory import RunDirectory
 
 _log = logging.getLogger(__name__)

@@ -14,9 +14,10 @@ import jax
 from gru_research.core.cluster import FailedTogether
 from gru_research.core.errors import UserError
 from gru_research.core.fingerprints import Fingerprint
-from gru_research.studies.plan import Point, Status, code_of, define, describe
+from gru_research.sweeps.plan import Point, code_of, define, describe
 from gru_research.training.config import Config
 from gru_research.training.directory import FAILURE, RunDirectory
+from gru_research.training.status import StatusName
 from gru_research.training.trainer import Watcher, pack_key, train_pack
 
 Job = list[Point]
@@ -111,7 +112,7 @@ def _check_code(point: Point) -> None:
             raise UserError(f"The {kind} has changed since the sweep started. Launch the sweep again.")
 
 
-def fail(point: Point, message: str, status: Status = "failed") -> None:
+def fail(point: Point, message: str, status: StatusName = "failed") -> None:
     """Reports and records a failure."""
     _log.error(f"{point.name} {status}: {message}")
     try:

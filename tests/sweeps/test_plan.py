@@ -4,8 +4,9 @@ import pytest
 
 from gru_research import Config, UserError, grid, load_cells
 from gru_research.cli.main import main
-from gru_research.studies import jobs, machine
-from gru_research.studies.plan import plan
+from gru_research.launchers import pool
+from gru_research.sweeps import jobs
+from gru_research.sweeps.plan import plan
 from gru_research.training.directory import RunDirectory
 
 
@@ -122,5 +123,5 @@ def test_jobs_hold_only_points_that_can_share_a_program(tiny, tmp_path):
 )
 def test_workers_get_only_visible_gpus(monkeypatch, visible, each, workers, shares):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    environments = machine.worker_environments(machine.visible_gpus(), each, workers)
+    environments = pool.worker_environments(pool.visible_gpus(), each, workers)
     assert [environment.get("CUDA_VISIBLE_DEVICES") for environment in environments] == shares

@@ -14,8 +14,8 @@ from gru_research.core.runtime import explaining_memory
 from gru_research.core.text import PathLike
 from gru_research.probes.findings import EXPONENTS, JACOBIAN_STEPS, LayerFindings, examine, plain
 from gru_research.probes.gradient import Flow
-from gru_research.studies.probing_history import Snapshot, read_history
-from gru_research.studies.probing_subject import PORTABLE, SEQUENCES, Subject, gradients
+from gru_research.probes.history import Snapshot, read_history
+from gru_research.probes.model import PORTABLE, SEQUENCES, Subject, gradients
 from gru_research.training.fine_tuning import origin_fingerprint
 from gru_research.training.loading import Parameters, StoredRun
 

@@ -9,7 +9,7 @@ from multiprocessing import get_context
 import pytest
 
 from gru_research import Range, UserError, grid, run_search, run_sweep
-from gru_research.studies import jobs
+from gru_research.sweeps import jobs
 from gru_research.training.directory import RunDirectory
 
 
@@ -110,7 +110,7 @@ def test_ctrl_c_saves_and_neither_it_nor_a_kill_leaves_a_worker(experiment, tiny
 @pytest.mark.skipif(not os.environ.get("GRU_RESEARCH_KILLS"), reason="set GRU_RESEARCH_KILLS to a number of kills")
 def test_kills_at_random_moments_change_nothing(tiny, tmp_path):
     kills, rng, context = int(os.environ["GRU_RESEARCH_KILLS"]), random.Random(0), get_context("forkserver")
-    context.set_forkserver_preload(["gru_research.studies.jobs"])
+    context.set_forkserver_preload(["gru_research.sweeps.jobs"])
     config, workdir = tiny(**{"train.steps": 60}), tmp_path / "killed"
 
     def progress():

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from gru_research.core.errors import UserError
 from gru_research.core.text import PathLike
-from gru_research.studies.plan import describe, read_failure
-from gru_research.studies.report.comparable import UNUSED, Record, make_comparable, settings_of
+from gru_research.reports.comparable import UNUSED, Record, make_comparable, settings_of
+from gru_research.sweeps.plan import describe
 from gru_research.training.directory import RunDirectory, find_runs
+from gru_research.training.status import read_failure, read_status
 
 MOST_LEVELS = 12
 
@@ -64,21 +65,18 @@ def read_records(workdir: PathLike) -> list[Record]:
 
 
 def _read(directory: RunDirectory) -> Record:
-    record = Record(directory)
+    status, why = read_status(directory)
+    record = Record(directory, status, why or "")
     try:
-        if failure := read_failure(directory):
-            record.status, record.error, record.settings = failure["status"], failure["error"], failure["overrides"]
+        record.settings = (read_failure(directory) or {}).get("overrides", {})
         if not directory.exists():
             return record
         record.identity = identity = directory.identity()
         record.settings = settings_of(identity)
         record.results, record.metrics = directory.results() or {}, directory.metrics()
-        status = directory.status(identity)
-        if status != "unfinished":
-            record.status, record.error = status, record.results["error"] if status == "diverged" else ""
-        elif not failure:
+        if status == "unfinished":
             step = record.metrics[-1]["step"] if record.metrics else 0
-            record.status, record.error = status, f"At step {step:,} of {identity.steps(identity.config):,}."
+            record.error = f"At step {step:,} of {identity.steps(identity.config):,}."
     except UserError as error:
         record.status, record.error = "failed", str(error)
     return record

@@ -1,26 +1,23 @@
 """From a sweep to its runs: each point checked, given a folder, and compared with what that folder holds."""
 
 import dataclasses
-import functools
-import json
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from gru_research.core.errors import UserError
 from gru_research.core.files import write_whole
 from gru_research.core.fingerprints import Fingerprint, libraries
 from gru_research.core.mesh import one_abstract_device
 from gru_research.core.text import PathLike
-from gru_research.studies.folders import RESUMABLE, Folder, assign_folders
+from gru_research.sweeps.folders import RESUMABLE, Folder, assign_folders
 from gru_research.training import fine_tuning, version_1
 from gru_research.training.config import Config
 from gru_research.training.definition import Definition, Traced, inheriting, refuse_unread
-from gru_research.training.directory import FAILURE, RunDirectory, identity_text
+from gru_research.training.directory import RunDirectory, identity_text
+from gru_research.training.status import Status, StatusName, read_status, record_failure
 from gru_research.training.task import make_task
-
-Status = Literal["new", "unfinished", "finished", "diverged", "failed", "pruned"]
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +38,7 @@ class Point:
     config: Config = dataclasses.field(repr=False)
     workdir: str
     code: dict[str, Fingerprint] = dataclasses.field(repr=False)
-    status: Status = "new"
+    status: StatusName = "new"
     results: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
     error: str | None = None
 
@@ -57,30 +54,14 @@ class Point:
 
     def read(self) -> "Point":
         """The point as its folder now shows it."""
-        directory, now = RunDirectory(self.workdir), functools.partial(dataclasses.replace, self, results=None)
-        try:
-            status = directory.status(directory.identity(), self.config) if directory.exists() else "new"
-            results, failure = directory.results() or {}, read_failure(directory)
-        except UserError as error:
-            return now(status="failed", error=str(error))
-        if status == "finished":
-            return now(status=status, results=results, error=None)
-        if status == "diverged":
-            return now(status=status, error=results["error"])
-        return now(status=failure["status"], error=failure["error"]) if failure else now(status=status, error=None)
-
-    def record_failure(self, error: str, status: Status) -> None:
-        """Writes why it failed, even if it failed before it had a `config.json`."""
         directory = RunDirectory(self.workdir)
-        directory.path.mkdir(parents=True, exist_ok=True)
-        # Not `directory.write`, which would open the devices in a process that only hands out jobs.
-        failure = {"status": status, "error": error, "overrides": self.overrides}
-        write_whole(directory.path / FAILURE, json.dumps(failure, indent=2).encode())
+        status, error = read_status(directory, self.config)
+        results = directory.results() if status == "finished" else None
+        return dataclasses.replace(self, status=status, results=results, error=error)
 
-
-def read_failure(directory: RunDirectory) -> dict[str, Any] | None:
-    """The `status`, `error` and `overrides` of the last attempt at a run, if it failed."""
-    return directory.read_json(FAILURE) if (directory.path / FAILURE).exists() else None
+    def record_failure(self, error: str, status: StatusName) -> None:
+        """Writes why it failed."""
+        record_failure(RunDirectory(self.workdir), Status(status, error), self.overrides)
 
 
 def describe(overrides: Mapping[str, Any]) -> str:
@@ -169,6 +150,15 @@ def _check_finished_inputs(points: list[Point], definitions: list[Definition], f
                 current[key] = task.data_fingerprint()
             data = current[key]
         directory.check_inputs(stored, data, fine_tuning.origin_fingerprint(definition.config))
+
+
+def pending(points: Sequence[Point]) -> list[Point]:
+    """The points to train, each folder once."""
+    runs = {point.workdir: point for point in points}
+    todo = [point for point in runs.values() if point.pending]
+    repeats = f" ({len(points) - len(runs):,} repeated points share theirs)" if len(runs) < len(points) else ""
+    _log.info(f"{len(todo):,} of {len(runs):,} runs to train{repeats}.")
+    return todo
 
 
 def upgrade(points: Iterable[Point]) -> None:

@@ -1,16 +1,13 @@
-"""Trains every point of a sweep that is not finished yet."""
+"""Trains, on this machine, every point of a sweep that is not finished yet."""
 
-import logging
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from gru_research.core.arguments import Count, checked
 from gru_research.core.text import PathLike
-from gru_research.studies.plan import Point, plan, upgrade
+from gru_research.sweeps.plan import Point, pending, plan, upgrade
 from gru_research.training.config import Config
-
-_log = logging.getLogger(__name__)
 
 
 @checked
@@ -36,21 +33,13 @@ def run_sweep(
     points = plan(config, sweep, workdir)
     if todo := pending(points):
         # Importing the trainer takes a second, which a finished sweep need not wait for.
-        from gru_research.studies import jobs, machine
+        from gru_research.launchers import pool
+        from gru_research.sweeps import jobs
 
         upgrade(points)
         if workers == 0:
             for job in jobs.make_jobs(todo, pack=pack):
                 jobs.run_job(job, pack)
         else:
-            machine.run_here(todo, [os.fspath(file) for file in files], workers, pack)
+            pool.run_in_workers(todo, [os.fspath(file) for file in files], workers, pack)
     return [point.read() if point.pending else point for point in points]
-
-
-def pending(points: Sequence[Point]) -> list[Point]:
-    """The points to train, each folder once."""
-    runs = {point.workdir: point for point in points}
-    todo = [point for point in runs.values() if point.pending]
-    repeats = f" ({len(points) - len(runs):,} repeated points share theirs)" if len(runs) < len(points) else ""
-    _log.info(f"{len(todo):,} of {len(runs):,} runs to train{repeats}.")
-    return todo

@@ -1,7 +1,7 @@
 import pytest
 
 from gru_research import Range, UserError, grid, matched, preset, product, random_search, zipped
-from gru_research.studies.sizes import ParameterCounter
+from gru_research.sweeps.sizes import ParameterCounter
 
 
 def test_grids_zips_and_products():

@@ -11,7 +11,7 @@ from gru_research.core.files import write_whole
 from gru_research.core.text import PathLike
 from gru_research.probes.findings import LayerFindings
 from gru_research.probes.gradient import Curve
-from gru_research.studies.probing import RunFindings
+from gru_research.probes.runs import RunFindings
 from gru_research.training.directory import RunDirectory
 
 if TYPE_CHECKING:

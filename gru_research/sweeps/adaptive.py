@@ -10,10 +10,10 @@ from typing import Any
 from gru_research.core.arguments import Size, checked
 from gru_research.core.errors import UserError
 from gru_research.core.text import PathLike
-from gru_research.studies.folders import RESUMABLE
-from gru_research.studies.jobs import Pruned, run_job
-from gru_research.studies.plan import Point, plan
-from gru_research.studies.points import Range, Space, choices
+from gru_research.sweeps.folders import RESUMABLE
+from gru_research.sweeps.jobs import Pruned, run_job
+from gru_research.sweeps.plan import Point, plan
+from gru_research.sweeps.points import Range, Space, choices
 from gru_research.training.config import TASKS, Config
 from gru_research.training.directory import JOURNAL, RunDirectory
 

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator, NullFormatter
 
-from gru_research.studies.report.comparable import UNUSED
-from gru_research.studies.report.records import Group, Score
+from gru_research.reports.comparable import UNUSED
+from gru_research.reports.records import Group, Score
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255", "#999933", "#000000")
 GREY = "#c8c8c8"

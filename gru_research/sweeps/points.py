@@ -124,7 +124,7 @@ def forcing(settings: Mapping[str, Any]) -> Iterator[None]:
 
 def matched(config: "Config", sweep: Iterable[Mapping[str, Any]], parameters: int) -> Sweep:
     """`sweep`, with the `model.hidden_size` that brings each point's whole model nearest to `parameters`."""
-    from gru_research.studies.sizes import ParameterCounter
+    from gru_research.sweeps.sizes import ParameterCounter
     from gru_research.training.config import Config
 
     config, parameters = conform(config, Config, "config"), conform(parameters, Size, "parameters")

@@ -15,9 +15,9 @@ from typing import Any
 from gru_research.core import cluster, runtime
 from gru_research.core.errors import UserError
 from gru_research.core.text import PathLike
-from gru_research.studies import worker
-from gru_research.studies.jobs import by_devices, decode, encode, make_jobs, run_job
-from gru_research.studies.plan import Point, code_of, describe
+from gru_research.launchers import worker
+from gru_research.sweeps.jobs import by_devices, decode, encode, make_jobs, run_job
+from gru_research.sweeps.plan import Point, code_of, describe
 from gru_research.training.admission import define_run
 from gru_research.training.config import Config
 from gru_research.training.directory import RunDirectory

@@ -10,7 +10,7 @@ import numpy as np
 from gru_research.core.errors import UserError
 from gru_research.probes.findings import plain
 from gru_research.probes.gradient import Curve
-from gru_research.studies.probing_subject import PORTABLE, SEQUENCES, Recorded, Subject, gradients
+from gru_research.probes.model import PORTABLE, SEQUENCES, Recorded, Subject, gradients
 from gru_research.training.directory import RunDirectory
 from gru_research.training.run import Run
 from gru_research.training.state import State

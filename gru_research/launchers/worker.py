@@ -1,4 +1,4 @@
-"""A child process of a sweep: `python -m gru_research.studies.worker PACK [FILE.py ...]`.
+"""A child process of a sweep: `python -m gru_research.launchers.worker PACK [FILE.py ...]`.
 
 It reads one job a line from standard input, and writes one line to standard output when that job is over.
 """
@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from gru_research.core import runtime
 from gru_research.core.user_code import run_python
-from gru_research.studies.points import forcing
+from gru_research.sweeps.points import forcing
 
 
 def start(files: Sequence[str]) -> None:
@@ -47,7 +47,7 @@ def main(pack: str, *files: str) -> None:
     lines = queue.SimpleQueue[str]()
     threading.Thread(target=_listen, args=(lines,), daemon=True).start()
     start(files)
-    from gru_research.studies.jobs import decode, run_job
+    from gru_research.sweeps.jobs import decode, run_job
 
     while True:
         run_job(decode(lines.get()), int(pack))

@@ -56,7 +56,7 @@ def test_hosts_save_together_on_sigterm_and_resume_after_a_kill(experiment, tiny
 
 
 def test_in_a_sweep_one_hosts_error_fails_that_run_on_both(experiment, tiny, tmp_path):
-    from gru_research.studies.plan import plan
+    from gru_research.sweeps.plan import plan
 
     taken, _ = plan(tiny(), [{"seed": 0}, {"seed": 1}], tmp_path / "w")
     command = ("sweep", experiment("grid({'seed': [0, 1]})"), f"--workdir={tmp_path}/w")

@@ -1,1 +1,0 @@
-"""Many runs: sweeps, where they run, and reports on them."""

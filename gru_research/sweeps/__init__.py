@@ -1,0 +1,1 @@
+"""Sweeps: their points, the folder of each, the jobs that train them, and adaptive search."""
