@@ -25,9 +25,11 @@ from experiments.benchmarks.processes import Failure
 from gru_research.cells.catalogue import find_cell, load_cells
 from gru_research.core.errors import UserError
 from gru_research.recurrence import backends
-from gru_research.recurrence.fused import backend, layer, table
-from gru_research.recurrence.fused.passes import derive
+from gru_research.recurrence.fused import backend
+from gru_research.recurrence.fused.kernel import FusedKernel, padded_size
 from gru_research.recurrence.fused.plan import Tiling, plans
+from gru_research.recurrence.kernels import layer, table
+from gru_research.recurrence.kernels.passes import derive
 from gru_research.recurrence.step import Loop, Step
 
 TOLERANCE, REPEATS = 0.01, 1000
@@ -79,23 +81,23 @@ def _compiled(function: Callable[..., Any], *arguments: Any) -> Any:
     return jax.jit(function).lower(*arguments).compile(measure.UNTUNED)
 
 
-def time_tilings(case: Case, target: layer.Target, candidates: int) -> Callable[[], list[dict[Tiling, float]]]:
+def time_tilings(case: Case, target: FusedKernel, candidates: int) -> Callable[[], list[dict[Tiling, float]]]:
     """Compiles the likeliest tilings of the forward and the backward kernel. The result gives their ms, alone."""
     step, loops = case.shapes(LONG)
     passes, launches = derive(step, loops[0]), {}
 
     def note(body: Any, grid: Any, inputs: Any, outputs: Any, scratch: Any) -> dict[str, jax.Array]:
         plan, shapes = body.args[0], tuple((name, x.shape, x.dtype) for name, x in inputs.items())
-        launches[plan.step, plan.tiling] = (
+        launches[plan.kernel_pass, plan.tiling] = (
             (lambda inputs: target.launcher(body, grid, inputs, outputs, scratch)),
             shapes,
         )
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), outputs)
 
     def compiled(each: Any, tiling: Tiling) -> Callable[[], measure.Contender]:
-        noting = layer.Target(note, target.limits, tiling, tiling)
+        noting = FusedKernel(note, target.limits, tiling, tiling)
         if (each, tiling) not in launches:
-            run = functools.partial(layer.run, step, reverse=case.reverse, remat=False, target=noting)
+            run = functools.partial(layer.run, step, reverse=case.reverse, remat=False, kernel=noting)
             jax.eval_shape(lambda x: random_loops.with_gradients(run)(x, run(x)), loops)
         launch, shapes = launches[each, tiling]
         fill = _filler(shapes)
@@ -105,7 +107,7 @@ def time_tilings(case: Case, target: layer.Target, candidates: int) -> Callable[
     kernels = [
         {
             plan.tiling: compiled(each, plan.tiling)
-            for plan in plans(each, layer.padded_size(loops), target.limits)[:candidates]
+            for plan in plans(each, padded_size(loops), target.limits)[:candidates]
         }
         for each in (passes.forward, passes.backward)
     ]
@@ -123,11 +125,11 @@ def _filler(shapes: tuple[tuple[str, tuple[int, ...], Any], ...]) -> Any:
     return _compiled(fill)
 
 
-def trial(case: Case, target: layer.Target, repeats: int = REPEATS, steps: int = SHORT) -> Callable[[], Result]:
+def trial(case: Case, target: FusedKernel, repeats: int = REPEATS, steps: int = SHORT) -> Callable[[], Result]:
     """Compiles one pair of tilings, and the scan. The result checks the first, and times both."""
     step, loops = case.loops(steps)
     runs = {
-        "fused": functools.partial(layer.run, step, reverse=case.reverse, remat=False, target=target),
+        "fused": functools.partial(layer.run, step, reverse=case.reverse, remat=False, kernel=target),
         "scan": functools.partial(backends.run, step, reverse=case.reverse, backend="scan"),
         "exact": random_loops.in_float32(step, case.reverse),
     }
@@ -168,10 +170,10 @@ def covered(size: int, sizes: Sequence[int]) -> tuple[int, int]:
     return max((other for other in sizes if other < size), default=0) + 1, size
 
 
-def _prepare(cell_file: str, candidates: int, job: tuple[Case, list[Tiling] | None]) -> Callable[[], Any]:
+def _prepare(cell_file: str, candidates: int, item: tuple[Case, list[Tiling] | None]) -> Callable[[], Any]:
     if cell_file:
         load_cells(cell_file)
-    case, tilings = job
+    case, tilings = item
     target = backend.target(*case.shapes(LONG))
     if tilings:
         return trial(case, target._replace(forward=tilings[0], backward=tilings[1]))
@@ -202,10 +204,10 @@ def _run(options: Any) -> None:
         raise UserError(f"There is nothing to tune: {reason}.")
     cases, workers = _cases(options), options.workers or processes.default_workers()
 
-    def measured(jobs: dict[Case, Any]) -> dict[Case, Any]:
+    def measured(items: dict[Case, Any]) -> dict[Case, Any]:
         prepare = functools.partial(_prepare, options.cell_file, options.candidates)
         found = dict(
-            zip(jobs, processes.measure_apart(prepare, [*jobs.items()], workers, options.timeout, 4), strict=True)
+            zip(items, processes.measure_apart(prepare, [*items.items()], workers, options.timeout, 4), strict=True)
         )
         print(*(f"{case}: {result}" for case, result in found.items()), sep="\n", flush=True)
         return found

@@ -1,1 +1,1 @@
-"""Persistent GPU kernels, generated from a cell function."""
+"""The kernel for Hopper, whose blocks share the units of a layer and meet at grid barriers."""

@@ -6,102 +6,66 @@ A row's keys and values are read as `[width, POSITIONS]` tiles, one for each chu
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from gru_research.recurrence.fused.device import POSITIONS, ROWS, Index, Ref, Tile
-from gru_research.recurrence.fused.gradient import Arrays
-from gru_research.recurrence.fused.job import Job
-from gru_research.recurrence.fused.plan import Plan, Size, round_up
-from gru_research.recurrence.fused.program import Slot
-from gru_research.recurrence.links import MASKED, Memory, mix
-from gru_research.recurrence.scores import additive_scores
+from gru_research.recurrence.fused.device import ROWS
+from gru_research.recurrence.fused.plan import LaunchPlan
+from gru_research.recurrence.fused.work import BlockItem
+from gru_research.recurrence.kernels.device import Index, Ref, Tile
+from gru_research.recurrence.kernels.gradient import Arrays
+from gru_research.recurrence.kernels.memory import ABSENT, POSITIONS
+from gru_research.recurrence.kernels.program import TileName
 
-# The score of a position that only fills the last chunk.
-_ABSENT = -1e30
 _READ = {False: ("score_bias",), True: ("weights", "d_scores_outside", "query", "context")}
 # Going forward and going back: what blocks publish, what they get back, and what is written for each position.
 ARRAYS = {False: ("query", "context", "scores"), True: ("d_context", "d_query", "d_scores")}
 
 
-def padded(memory: Memory, size: Size) -> Arrays:
-    """A memory at the kernel's size."""
-    (rows, length), units = memory.mask.shape, memory.keys.shape[-1]
-    extra = [(0, size.rows - rows), (0, round_up(length, POSITIONS) - length), (0, size.width - units)]
-    bias = jnp.pad(jnp.where(memory.mask, 0, jnp.float32(MASKED)), extra[:2], constant_values=_ABSENT)
-    arrays = {"keys": jnp.pad(memory.keys, extra), "values": jnp.pad(memory.values, extra), "score_bias": bias}
-    return arrays | ({} if memory.vector is None else {"score_vector": jnp.pad(memory.vector[0], extra[2])})
-
-
-def in_chunks(memory: Arrays) -> Arrays:
-    """`[copies, ...]` results of `padded`, as the kernel reads them."""
-    return memory | {
-        name: x.reshape(*x.shape[:2], -1, POSITIONS, x.shape[-1]).swapaxes(-1, -2)
-        for name, x in memory.items()
-        if name in ("keys", "values")
-    }
-
-
-def arguments(plan: Plan, arrays: Mapping[str, Array]) -> tuple[Arrays, dict[str, ShapeDtypeStruct]]:
+def arguments(plan: LaunchPlan, arrays: Mapping[str, Array]) -> tuple[Arrays, dict[str, ShapeDtypeStruct]]:
     """What attention adds to a launch's inputs and outputs."""
-    back, (*rows, scores) = plan.step.backward, ARRAYS[plan.step.backward]
+    back, (*rows, scores) = plan.kernel_pass.backward, ARRAYS[plan.kernel_pass.backward]
     inputs = {name: arrays[name] for name in ("keys", "values", "score_vector", *_READ[back]) if name in arrays}
-    shapes = dict.fromkeys(rows, tuple(plan.size)) | {scores: (*plan.size[:3], arrays["score_bias"].shape[-1])}
+    shapes = dict.fromkeys(rows, plan.size[:4]) | {scores: (*plan.size[:3], arrays["score_bias"].shape[-1])}
     return inputs, {name: ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
 
 
-def gradients(memory: Arrays, arrays: Arrays) -> Arrays:
-    """The gradient of one copy's `padded` memory, from the arrays of both passes."""
-    keys, values, vector = memory["keys"], memory["values"], memory.get("score_vector")
-    query, d_scores = arrays["query"], arrays["d_scores"]
-    weights, d_context = (arrays[name][:, :, None].astype(values.dtype) for name in ("weights", "d_context"))
-    d = {"values": jax.linear_transpose(lambda x: mix(x, weights), values)(d_context)[0]}
-    if vector is None:
-        d["keys"] = jnp.einsum("tbs,tbh->bsh", d_scores.astype(keys.dtype), query.astype(keys.dtype))
-    else:
-
-        def scores(keys: Array, vector: Array) -> Array:
-            return additive_scores(keys, query.swapaxes(0, 1), vector[None]).swapaxes(0, 1)
-
-        d["keys"], d["score_vector"] = jax.vjp(scores, keys, vector)[1](d_scores)
-    return d | {"score_bias": jnp.zeros_like(memory["score_bias"])}
-
-
 class Attention:
-    """A block's share of the rows of one job."""
+    """A block's share of the rows of one work item."""
 
-    def __init__(self, job: Job, inputs: Mapping[str, Ref], outputs: Mapping[str, Ref]) -> None:
-        self.job, self.device, self.arrays = job, job.device, {**inputs, **outputs}
-        self.shape = (job.plan.size.width, POSITIONS)
+    def __init__(self, item: BlockItem) -> None:
+        self.item, self.device, self.arrays = item, item.device, {**item.inputs, **item.outputs}
+        self.shape = (item.plan.size.width, POSITIONS)
 
     def attend(self, i: Index) -> None:
         """Reads what all blocks have published for step `i`, and writes the results for this block's rows."""
-        job, device, peers = self.job, self.device, self.job.plan.grid.peers
-        one_row = self._backward if job.plan.step.backward else self._forward
+        item, device, peers = self.item, self.device, self.item.plan.grid.peers
+        one_row = self._backward if item.plan.kernel_pass.backward else self._forward
 
         def one_turn(turn: Index, _: None) -> None:
             row = turn * peers + device.peer
-            device.when(row < ROWS, lambda: one_row(job.time(i), job.first_row + row))
+            device.when(row < ROWS, lambda: one_row(item.time(i), item.first_row + row))
 
         device.loop(-(-ROWS // peers), one_turn, None)
 
     def _at(self, name: str, *index: Index) -> Ref:
-        return self.arrays[name].at[self.job.copy, *index]
+        return self.arrays[name].at[self.item.instance, *index]
 
     def _units(self, name: str, *index: Index) -> Tile:
         """A vector of units, repeated for each position."""
         return self.device.spread(self.device.read(self._at(name, *index)), self.shape)
 
     def _scorer(self, time: Index, row: Index) -> Callable[..., Tile]:
-        program = self.job.plan.step.score
+        program = self.item.plan.kernel_pass.score
         assert program
-        fixed = {Slot("query"): self._units("query", time, row)}
-        if Slot("score_vector") in program.inputs:
-            fixed[Slot("score_vector")] = self._units("score_vector")
+        fixed = {TileName("query"): self._units("query", time, row)}
+        if TileName("score_vector") in program.inputs:
+            fixed[TileName("score_vector")] = self._units("score_vector")
 
         def score(**tiles: Tile) -> Tile:
-            (result,) = program.run(self.device, self.shape, fixed | {Slot(k): x for k, x in tiles.items()}).values()
+            (result,) = program.run(
+                self.device, self.shape, fixed | {TileName(k): x for k, x in tiles.items()}
+            ).values()
             return result
 
         return score
@@ -136,7 +100,7 @@ class Attention:
             total = total * device.spread(decay, self.shape) + values * device.spread(share, self.shape)
             return scores, (higher, mass * decay + share, total)
 
-        peak, mass = (device.full((POSITIONS,), value, jnp.float32) for value in (_ABSENT, 0.0))
+        peak, mass = (device.full((POSITIONS,), value, jnp.float32) for value in (ABSENT, 0.0))
         start = (peak, mass, device.full(self.shape, 0.0, jnp.float32))
         bias, scores = self._at("score_bias", row), self._at("scores", time, row)
         peak, mass, total = self._over_chunks(row, [bias], scores, body, start)

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.backend import get_default_device
 
-from gru_research.recurrence.fused import layer, table
-from gru_research.recurrence.fused.passes import derive
+from gru_research.recurrence.fused.kernel import FusedKernel, padded_size
 from gru_research.recurrence.fused.plan import Limits, borrowed, plans
-from gru_research.recurrence.fused.tracing import Unsupported
+from gru_research.recurrence.kernels import layer, table
+from gru_research.recurrence.kernels.passes import derive
+from gru_research.recurrence.kernels.tracing import Unsupported
 from gru_research.recurrence.step import Loop, Step, Unrolled
 
 WIDEST = 1024
@@ -120,7 +121,7 @@ def loop_obstacle(step: Step, loops: Sequence[Loop], limits: Limits) -> Obstacle
             f"{step.name} uses {error}, and the kernel does only elementwise float32 arithmetic between products",
             f"Do without that in {step.name} if you can: docs/fused.md lists what the kernel runs. {_ONLY_SLOWER}",
         )
-    if not all(plans(each, layer.padded_size(loops), limits) for each in (passes.forward, passes.backward)):
+    if not all(plans(each, padded_size(loops), limits) for each in (passes.forward, passes.backward)):
         return Obstacle(
             f"the weights of {step.name} at width {width} do not fit in {limits.multiprocessors} multiprocessors "
             f"with {limits.shared_bytes // 1024} KiB of shared memory each",
@@ -131,12 +132,12 @@ def loop_obstacle(step: Step, loops: Sequence[Loop], limits: Limits) -> Obstacle
 
 def unproven(step: Step, loops: Sequence[Loop]) -> Obstacle | None:
     """Why `auto` should not pick a kernel that could run, or None."""
-    device, passes, size = get_default_device(), derive(step, loops[0]), layer.padded_size(loops)
+    device, passes, size = get_default_device(), derive(step, loops[0]), padded_size(loops)
     kind, both = device.device_kind, (passes.forward, passes.backward)
     if table.find(kind, passes.signature, size):
         return None
     # The scan catches up only where the kernel must take rows in turns, which a larger step does sooner.
-    if table.vouches(kind, passes.signature, size) and all(
+    if table.is_tuned(kind, passes.signature, size) and all(
         plans(x, size, limits_of(device))[0].rounds == 1 for x in both
     ):
         return None
@@ -150,14 +151,14 @@ def unproven(step: Step, loops: Sequence[Loop]) -> Obstacle | None:
     )
 
 
-def target(step: Step, loops: Sequence[Loop]) -> layer.Target:
+def target(step: Step, loops: Sequence[Loop]) -> FusedKernel:
     """This machine's GPU, with the tuned tilings if there are any."""
     from gru_research.recurrence.fused import mosaic  # Imports Pallas, which is slow and differs between versions.
 
-    device, passes, size = get_default_device(), derive(step, loops[0]), layer.padded_size(loops)
+    device, passes, size = get_default_device(), derive(step, loops[0]), padded_size(loops)
     entry, limits = table.find(device.device_kind, passes.signature, size), limits_of(device)
     tuned = [(passes.forward, entry.forward), (passes.backward, entry.backward)] if entry else []
-    return layer.Target(mosaic.launch, limits, *(borrowed(each, size, limits, tiling) for each, tiling in tuned))
+    return FusedKernel(mosaic.launch, limits, *(borrowed(each, size, limits, tiling) for each, tiling in tuned))
 
 
 def run(step: Step, loops: Sequence[Loop], reverse: Sequence[bool], remat: bool) -> list[Unrolled]:

@@ -1,4 +1,4 @@
-"""The device operations in Pallas Mosaic GPU, for Hopper and JAX 0.11. Nothing else here imports Pallas."""
+"""The fused kernel's operations in Pallas Mosaic GPU, for Hopper and JAX 0.11."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,15 +9,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic.gpu import FragmentedArray
 from jax.experimental.mosaic.gpu import utils as mosaic
-from jax.experimental.pallas import mosaic_gpu
-from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import gpu, llvm
 
-from gru_research.recurrence.fused.device import POSITIONS, ROWS, Barriers, Body, Buffer, Grid, Index, Ref, Tile
-
-# Untyped, because type checks also run against JAX 0.10, where some of these functions differ.
-plgpu: Any = mosaic_gpu
+from gru_research.recurrence.fused.device import ROWS, Grid
+from gru_research.recurrence.kernels.device import Body, Index, Ref, Refs, Scratch, SharedBuffer, Tile
+from gru_research.recurrence.kernels.memory import POSITIONS
+from gru_research.recurrence.kernels.mosaic import MosaicDevice, call, plgpu, swizzled
 
 # `plgpu.semaphore_wait` with a bound. A poll takes some hundreds of nanoseconds, so a block whose peers never start
 # fails the launch after about a minute. It counts polls, not time, so that being preempted does not count. One thread
@@ -41,7 +39,7 @@ meet:
   @late trap;
 }"""
 
-# `plgpu.async_store_smem` arrives at the teammate's barrier for every tile, with a release that compiles to a
+# `plgpu.async_store_smem` arrives at the receiver's barrier for every tile, with a release that compiles to a
 # device-wide memory barrier. Here the receiver arrives instead, at a barrier that Pallas does not manage.
 _START_SHARING = "@$1 mbarrier.init.shared::cta.b64 [$0], 128; fence.mbarrier_init.release.cluster;"
 _AWAIT_SHARES = """{
@@ -53,7 +51,7 @@ wait:
   @!done bra wait;
 }"""
 _THREADS = 128
-# Counters lie in different cache lines, so that the polls of one job do not queue with those of another.
+# Counters lie in different cache lines, so that the polls of one work item do not queue with those of another.
 _APART = 64
 
 
@@ -77,25 +75,14 @@ def _leader() -> Any:
     return mosaic.single_thread_predicate(mosaic.ThreadSubset.WARPGROUP)
 
 
-def _swizzled(swizzle: int, dtype: DTypeLike) -> tuple[Any, Any]:
-    return plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize)), plgpu.SwizzleTransform(swizzle)
-
-
-def _layout(shape: tuple[int, ...]) -> Any:
-    """Every tile lies in registers as a product's result does, and its sides as the sums of one do."""
-    return plgpu.Layout.WGMMA if len(shape) == 2 else plgpu.Layout.WGMMA.reduce(int(shape != (POSITIONS,)))
-
-
-class Hopper:
-    """A `Device`. A warpgroup's warps meet only at barriers, and in `commit`, `await_sends` and `await_products`."""
-
-    lax: Any = lax
+class Hopper(MosaicDevice):
+    """A `HopperDevice`. Its warps meet only at barriers, and in `commit`, `await_sends` and `await_products`."""
 
     def __init__(self, grid: Grid, shares: Ref | None = None) -> None:
         self.grid, self.shares = grid, shares
         self.group = lax.axis_index("fused_group")
-        self.member = lax.axis_index("fused_member") if grid.team > 1 else 0
-        self.peer = lax.axis_index("fused_team") * grid.team + self.member
+        self.rank = lax.axis_index("fused_rank") if grid.cluster > 1 else 0
+        self.peer = lax.axis_index("fused_cluster") * grid.cluster + self.rank
         self.counters = self._allocate_counters()
 
     def _allocate_counters(self) -> Ref:
@@ -113,8 +100,9 @@ class Hopper:
 
         lax.cond(lax.axis_index("fused_role") == 0, prepared, second)
 
-    def span(self, start: Index, size: int) -> Any:
-        return pl.ds(start, size)
+    def layout(self, shape: tuple[int, ...]) -> Any:
+        """Every tile lies in registers as a product's result does, and its sides as the sums of one do."""
+        return plgpu.Layout.WGMMA if len(shape) == 2 else plgpu.Layout.WGMMA.reduce(int(shape != (POSITIONS,)))
 
     def opaque(self, value: int) -> Index:
         @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(())))
@@ -125,23 +113,11 @@ class Hopper:
 
         return move()
 
-    def loop(self, count: Index, body: Callable[[Index, Any], Any], carry: Any) -> Any:
-        return lax.fori_loop(0, count, body, carry)
-
     def when(self, condition: Any, body: Callable[[], None]) -> None:
         pl.when(condition)(body)
 
-    def full(self, shape: tuple[int, ...], value: float, dtype: DTypeLike) -> Tile:
-        return plgpu.layout_cast(jnp.full(shape, value, dtype), _layout(shape))
-
     def spread(self, side: Tile, shape: tuple[int, int]) -> Tile:
-        return plgpu.layout_cast(lax.broadcast_in_dim(side, shape, [shape.index(len(side))]), _layout(shape))
-
-    def read(self, ref: Ref) -> Tile:
-        return plgpu.load(ref, layout=_layout(ref.shape), optimized=False)
-
-    def write(self, ref: Ref, tile: Tile) -> None:
-        ref[...] = tile
+        return plgpu.layout_cast(lax.broadcast_in_dim(side, shape, [shape.index(len(side))]), self.layout(shape))
 
     def commit(self) -> None:
         plgpu.commit_smem()
@@ -153,16 +129,16 @@ class Hopper:
     def fetch(self, source: Ref, destination: Ref, barrier: Ref) -> None:
         plgpu.copy_gmem_to_smem(source, destination, barrier)
 
-    def share(self, tile: Tile, destination: Ref, member: int) -> None:
+    def share(self, tile: Tile, destination: Ref, rank: int) -> None:
         swizzle = 4 * self.grid.units
 
         @plgpu.inline_mgpu(
-            arg_types=(plgpu.Layout.WGMMA, plgpu.RefType(_swizzled(swizzle, tile.dtype)), plgpu.RefType())
+            arg_types=(plgpu.Layout.WGMMA, plgpu.RefType(swizzled(swizzle, tile.dtype)), plgpu.RefType())
         )
         def store(context: Any, values: Any, inbox: Any, word: Any) -> None:
             barrier = mosaic.BarrierRef(mosaic.memref_ptr(word), _int32(0), word, 1)
             (axis,) = (axis for axis in gpu.Dimension if context.cluster_size[axis] > 1)
-            place = mosaic.c(member, ir.IndexType.get())
+            place = mosaic.c(rank, ir.IndexType.get())
             values.store_tiled_async(inbox, barrier, axis, place, swizzle, optimized=False, tiling_rank=2)
 
         store(tile, destination, self.shares)
@@ -214,38 +190,17 @@ class Hopper:
         plgpu.inline_mgpu()(lambda _: mosaic.warpgroup_barrier())()
 
 
-def _allocation(item: Buffer | Barriers) -> Any:
-    if isinstance(item, Barriers):
-        return plgpu.Barrier(num_arrivals=item.arrivals, num_barriers=item.number)
-    return plgpu.SMEM(item.shape, item.dtype, transforms=_swizzled(item.swizzle, item.dtype) if item.swizzle else ())
-
-
 def launch(
-    body: Body,
-    grid: Grid,
-    inputs: Mapping[str, Array],
-    outputs: Mapping[str, jax.ShapeDtypeStruct],
-    scratch: Mapping[str, Buffer | Barriers],
+    body: Body, grid: Grid, inputs: Mapping[str, Array], outputs: Mapping[str, jax.ShapeDtypeStruct], scratch: Scratch
 ) -> dict[str, Array]:
     """The `Launcher` for a GPU."""
 
-    def fused_recurrence(*refs: Ref, **allocated: Ref) -> None:
-        given, results = zip(inputs, refs[: len(inputs)], strict=True), zip(outputs, refs[len(inputs) :], strict=True)
-        body(Hopper(grid, allocated.get("shares")), dict(given), dict(results), allocated)
+    def block(inputs: Refs, outputs: Refs, scratch: Refs) -> None:
+        body(Hopper(grid, scratch.get("shares")), inputs, outputs, scratch)
 
-    cluster = {"cluster": (grid.team,), "cluster_names": ("fused_member",)} if grid.team > 1 else {}
-    scratch = {**scratch, "shares": Buffer((2,), jnp.int32)} if cluster else scratch
-    results = plgpu.kernel(
-        fused_recurrence,
-        out_type=tuple(outputs.values()),
-        scratch_types={name: _allocation(item) for name, item in scratch.items()},
-        grid=(grid.groups, grid.peers // grid.team),
-        grid_names=("fused_group", "fused_team"),
-        num_threads=2,
-        thread_name="fused_role",
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
-        ),
-        **cluster,
-    )(*inputs.values())
-    return dict(zip(outputs, results, strict=True))
+    clusters = grid.peers // grid.cluster
+    axes: dict[str, Any] = {"grid": (grid.groups, clusters), "grid_names": ("fused_group", "fused_cluster")}
+    if grid.cluster > 1:
+        axes |= {"cluster": (grid.cluster,), "cluster_names": ("fused_rank",)}
+        scratch = {**scratch, "shares": SharedBuffer((2,), jnp.int32)}
+    return call("fused_recurrence", block, inputs, outputs, scratch, num_threads=2, thread_name="fused_role", **axes)

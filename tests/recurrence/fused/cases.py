@@ -9,8 +9,8 @@ from experiments.benchmarks.loops import in_float32, with_gradients
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.definition import Cell
 from gru_research.cells.gates import sigmoid, tanh
-from gru_research.recurrence.fused import layer
 from gru_research.recurrence.fused.plan import Limits
+from gru_research.recurrence.kernels import layer
 
 H100 = Limits(multiprocessors=132, shared_bytes=227 * 1024)
 EVERY_CONTROL = ("mask", "resets", "scale", "hold")

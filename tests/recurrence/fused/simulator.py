@@ -16,8 +16,9 @@ import jax
 import numpy as np
 import scipy.special
 
-from gru_research.recurrence.fused.device import ROWS, Buffer
+from gru_research.recurrence.fused.device import ROWS
 from gru_research.recurrence.fused.plan import Limits
+from gru_research.recurrence.kernels.device import SharedBuffer
 
 LAX = types.SimpleNamespace(
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "eq", "ne", "ge", "gt", "le", "lt")},
@@ -65,10 +66,11 @@ class Block:
     lax = LAX
 
     def __init__(self, machine, group, peer):
-        self.machine, self.group, self.peer, self.member = machine, group, peer, peer % machine.grid.team
+        self.machine, self.group, self.peer, self.rank = machine, group, peer, peer % machine.grid.cluster
         self.scratch = {
             name: Ref(
-                name, np.full(item.shape, np.nan, item.dtype) if isinstance(item, Buffer) else np.arange(item.number)
+                name,
+                np.full(item.shape, np.nan, item.dtype) if isinstance(item, SharedBuffer) else np.arange(item.number),
             )
             for name, item in machine.scratch.items()
         }
@@ -125,9 +127,9 @@ class Block:
         require(destination.name not in self.uncommitted, f"{destination.name} is overwritten with no commit")
         self.arrive(barrier, _start_copy(source.array, destination))
 
-    def share(self, tile, destination, member):
-        other = self.machine.blocks[self.group, self.peer - self.member + member]
-        require(other.running, "a block writes to a teammate that has finished")
+    def share(self, tile, destination, rank):
+        other = self.machine.blocks[self.group, self.peer - self.rank + rank]
+        require(other.running, "a block writes to a cluster peer that has finished")
         remote = other.scratch[destination.name]
         for index in destination.path:
             remote = remote[index]
@@ -256,7 +258,7 @@ class Simulator:
 
     def __call__(self, body, grid, inputs, outputs, scratch):
         require(grid.groups * grid.peers <= self.limits.multiprocessors, "the grid is not resident")
-        require(grid.peers % grid.team == 0, "the grid is not made of whole teams")
+        require(grid.peers % grid.cluster == 0, "the grid is not made of whole clusters")
 
         def run(inputs):
             self.grids.append(grid)

@@ -22,9 +22,11 @@ from gru_research.models.config import ModelConfig
 from gru_research.models.seq2seq import Encoded, Seq2Seq
 from gru_research.outputs.config import OutputConfig
 from gru_research.recurrence import backends
-from gru_research.recurrence.fused import backend, table
-from gru_research.recurrence.fused.passes import derive
-from gru_research.recurrence.fused.plan import Limits, Size, Tiling, borrowed, plans
+from gru_research.recurrence.fused import backend
+from gru_research.recurrence.fused.plan import Limits, Tiling, borrowed, plans
+from gru_research.recurrence.kernels import table
+from gru_research.recurrence.kernels.passes import derive
+from gru_research.recurrence.kernels.work import PaddedSize
 from tests.recurrence.fused import cases
 from tests.recurrence.fused.cases import H100, as_cell
 
@@ -124,10 +126,10 @@ def test_a_mesh_without_shard_map_is_refused():
 def test_every_plan_is_resident(limits):
     passes = derive(lstm, make_loop(lstm, controls=cases.EVERY_CONTROL))
     for step, rows, width in itertools.product(passes[:3], (64, 640), range(64, 1025, 64)):
-        found = plans(step, Size(2, 50, rows, width), limits)
+        found = plans(step, PaddedSize(2, 50, rows, width), limits)
         assert found or limits.multiprocessors < 114
         for plan in found:
-            assert plan.groups * plan.grid.peers <= limits.multiprocessors - (16 if plan.tiling.team == 4 else 0)
+            assert plan.groups * plan.grid.peers <= limits.multiprocessors - (16 if plan.tiling.cluster == 4 else 0)
             assert plan.shared_bytes <= limits.shared_bytes
             assert plan.groups * plan.rounds >= 2 * rows // 64
 
@@ -136,7 +138,7 @@ def test_every_plan_is_resident(limits):
     ("controls", "rows", "units"), [("", 128, 16), ("mask hold scale", 128, 8), ("mask hold scale", 256, 16)]
 )
 def test_a_heavy_step_gets_narrower_tiles_while_all_its_rows_fit(controls, rows, units):
-    cell, size = BUILT_IN["peephole_lstm"], Size(1, 50, rows, 512)
+    cell, size = BUILT_IN["peephole_lstm"], PaddedSize(1, 50, rows, 512)
     step = derive(cell, make_loop(cell, controls=controls.split())).backward
     assert borrowed(step, size, H100, Tiling(16, 2)).units == plans(step, size, H100)[0].tiling.units == units
 

@@ -10,7 +10,8 @@ import pytest
 from experiments.benchmarks.loops import make_loop
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.recurrence import backends
-from gru_research.recurrence.fused import backend, table
+from gru_research.recurrence.fused import backend
+from gru_research.recurrence.kernels import table
 
 GRU = BUILT_IN["gru"]
 

@@ -5,9 +5,10 @@ import pytest
 
 from experiments.benchmarks.loops import make_decoder, make_loop
 from gru_research.cells.catalogue import BUILT_IN
-from gru_research.recurrence.fused import backend, layer
-from gru_research.recurrence.fused.passes import derive
+from gru_research.recurrence.fused import backend
+from gru_research.recurrence.fused.kernel import padded_size
 from gru_research.recurrence.fused.plan import plans
+from gru_research.recurrence.kernels.passes import derive
 from tests.recurrence.fused import cases
 
 REASON = backend.device_obstacle(jax.devices()[0])
@@ -32,5 +33,5 @@ def test_every_tiling(name, rows, width):
     cell = BUILT_IN[name]
     loops = [make_loop(cell, 9, rows, width, ("mask",))]
     target = backend.target(cell, loops)
-    for plan in plans(derive(cell, loops[0]).backward, layer.padded_size(loops), target.limits):
+    for plan in plans(derive(cell, loops[0]).backward, padded_size(loops), target.limits):
         cases.assert_matches_reference(cell, loops, target._replace(forward=plan.tiling, backward=plan.tiling))

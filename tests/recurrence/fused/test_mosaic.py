@@ -10,9 +10,9 @@ from jax.sharding import Mesh, PartitionSpec
 from experiments.benchmarks.loops import make_decoder, make_loop, with_gradients
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.classic import gru, gru_2014, lstm
-from gru_research.recurrence.fused import layer
-from gru_research.recurrence.fused.passes import derive
-from gru_research.recurrence.fused.plan import TEAMS, UNITS, Tiling, fit
+from gru_research.recurrence.fused.kernel import FusedKernel, padded_size
+from gru_research.recurrence.fused.plan import CLUSTERS, UNITS, Tiling, fit
+from gru_research.recurrence.kernels.passes import derive
 from tests.recurrence.fused import cases
 from tests.recurrence.fused.cases import EVERY_CONTROL, H100, count_kernels
 
@@ -22,7 +22,7 @@ pytestmark = cases.needs_pallas
 def target(tiling=None):
     from gru_research.recurrence.fused import mosaic
 
-    return layer.Target(mosaic.launch, H100, tiling, tiling)
+    return FusedKernel(mosaic.launch, H100, tiling, tiling)
 
 
 @pytest.mark.parametrize(
@@ -33,12 +33,12 @@ def test_cell_lowers_with_every_control(cell):
     assert count_kernels(with_gradients(cases.fused(cell, target(), (False, True))), loops) == 2
 
 
-@pytest.mark.parametrize("tiling", list(itertools.starmap(Tiling, itertools.product(UNITS, TEAMS))), ids=str)
+@pytest.mark.parametrize("tiling", list(itertools.starmap(Tiling, itertools.product(UNITS, CLUSTERS))), ids=str)
 def test_tiling_lowers(tiling):
     cell = gru_2014 if tiling == (32, 4) else lstm
     loops = [make_loop(cell, rows=128, width=256)]
     passes = derive(cell, loops[0])
-    assert all(fit(step, layer.padded_size(loops), tiling, H100) for step in passes[:3])
+    assert all(fit(step, padded_size(loops), tiling, H100) for step in passes[:3])
     assert count_kernels(with_gradients(cases.fused(cell, target(tiling))), loops) == 2
 
 
@@ -67,7 +67,7 @@ def test_remat_under_vmap_under_shard_map_lowers():
 
 @pytest.mark.parametrize(("name", "units"), [("gru_2014", 64), ("min_gru", 32)])
 def test_interpreter_agrees_and_finds_no_race(monkeypatch, name, units):
-    """The interpreter has no semaphores and no assembly, so each case needs no meeting between blocks."""
+    """The interpreter has no semaphores and no assembly, so each case needs no barrier between blocks."""
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
     from gru_research.recurrence.fused.mosaic import Hopper, plgpu

@@ -17,7 +17,7 @@ from gru_research.models.config import ModelConfig
 from gru_research.models.seq2seq import Seq2Seq
 from gru_research.outputs.config import OutputConfig
 from gru_research.recurrence.fused import backend
-from gru_research.recurrence.fused.layer import Target
+from gru_research.recurrence.fused.kernel import FusedKernel
 from gru_research.recurrence.fused.plan import Limits, Tiling
 from gru_research.recurrence.step import Unrolled
 from tests.recurrence.fused import cases
@@ -28,7 +28,7 @@ BOTH = (False, True)
 
 
 def simulated(limits=H100, forward=Tiling(32), backward=Tiling(32), block=Block):  # noqa: B008
-    return Target(Simulator(limits, block), limits, forward, backward)
+    return FusedKernel(Simulator(limits, block), limits, forward, backward)
 
 
 @pytest.mark.parametrize("name", cases.ELIGIBLE)
@@ -54,11 +54,11 @@ def test_two_directions_and_a_large_batch_take_turns_in_one_launch():
     assert [(grid.groups, grid.counters) for grid in target.launcher.grids] == [(4, 6), (4, 6)]
 
 
-@pytest.mark.parametrize(("cell", "team"), [(lstm, 4), (gru_2014, 2)])
-def test_teams_split_the_products(cell, team):
-    target = simulated(Limits(40, H100.shared_bytes), Tiling(16, team), Tiling(16, team))
-    assert_matches_reference(cell, [make_loop(cell, rows=70, width=64 * team)], target)
-    assert [grid.team for grid in target.launcher.grids] == [team, team]
+@pytest.mark.parametrize(("cell", "cluster"), [(lstm, 4), (gru_2014, 2)])
+def test_clusters_split_the_products(cell, cluster):
+    target = simulated(Limits(40, H100.shared_bytes), Tiling(16, cluster), Tiling(16, cluster))
+    assert_matches_reference(cell, [make_loop(cell, rows=70, width=64 * cluster)], target)
+    assert [grid.cluster for grid in target.launcher.grids] == [cluster, cluster]
 
 
 @pytest.mark.parametrize(
@@ -75,11 +75,11 @@ def test_a_decoder_with_attention_in_its_loop(cell, place, score, options):
     assert_matches_reference(step, [loop], simulated())
 
 
-def test_a_decoder_in_teams_whose_blocks_do_not_divide_the_rows():
+def test_a_decoder_in_clusters_whose_blocks_do_not_divide_the_rows():
     step, loop = make_decoder(gru, "inside", "additive", steps=2, width=384)
     target = simulated(H100, Tiling(16, 2), Tiling(16, 2))
     assert_matches_reference(step, [loop], target)
-    assert [(grid.peers, grid.team) for grid in target.launcher.grids] == [(24, 2)] * 2
+    assert [(grid.peers, grid.cluster) for grid in target.launcher.grids] == [(24, 2)] * 2
 
 
 @pytest.mark.parametrize(("place", "score"), [("inside", "additive"), ("conditional", "dot")])
@@ -141,7 +141,7 @@ def test_cut_gradients(cell):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_random_cells(seed):
-    """Values are reused at random, which decides what can be saved as a sum, hoisted or put in one meeting."""
+    """Values are reused at random, which decides what can be saved as a sum, hoisted or put in one barrier."""
 
     @as_cell
     def drawn(g, h):

@@ -6,10 +6,10 @@ import pytest
 
 from experiments.benchmarks import tune_fused
 from experiments.benchmarks.processes import Failure, measure_apart
-from gru_research.recurrence.fused import table
-from gru_research.recurrence.fused.layer import Target
-from gru_research.recurrence.fused.passes import derive
+from gru_research.recurrence.fused.kernel import FusedKernel
 from gru_research.recurrence.fused.plan import Limits, Tiling
+from gru_research.recurrence.kernels import table
+from gru_research.recurrence.kernels.passes import derive
 from tests.recurrence.fused.cases import H100
 from tests.recurrence.fused.simulator import Block, Simulator
 
@@ -45,7 +45,7 @@ def test_each_pass_is_timed_with_each_tiling(monkeypatch):
     monkeypatch.setattr(tune_fused, "LONG", 2)
     limits = Limits(4, H100.shared_bytes)
     simulator = Simulator(limits)
-    times = tune_fused.time_tilings(tune_fused.Case("rnn", "layer", 64, 64), Target(simulator, limits), 2)()
+    times = tune_fused.time_tilings(tune_fused.Case("rnn", "layer", 64, 64), FusedKernel(simulator, limits), 2)()
     assert [set(each) for each in times] == [{Tiling(16), Tiling(32)}] * 2
     assert {grid.units for grid in simulator.grids} == {16, 32}
 
@@ -57,7 +57,7 @@ def test_a_trial_measures_the_error_and_notices_a_changed_result():
             return super().full(shape, value * (1.001 if len(simulator.grids) > 4 else 1), dtype)
 
     simulator = Simulator(H100, Drifting)
-    target = Target(simulator, H100, Tiling(32), Tiling(32))
+    target = FusedKernel(simulator, H100, Tiling(32), Tiling(32))
     result = tune_fused.trial(tune_fused.Case("rnn", "layer", 4, 16), target, repeats=2, steps=3)()
     assert 0 < result["error"] < tune_fused.TOLERANCE
     assert not result["repeatable"]

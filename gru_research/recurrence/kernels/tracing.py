@@ -1,4 +1,4 @@
-"""Traces a function of arrays into a flat list of operations on single gates."""
+"""Traces a function of arrays into a flat list of instructions on single gates."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal, Primitive
 
-from gru_research.recurrence.fused.program import NATIVE, Operation, Slot, ancestors
+from gru_research.recurrence.kernels.program import NATIVE, Instruction, TileName, ancestors
 
 _exchange_p = Primitive("exchange")
 _exchange_p.def_abstract_eval(lambda x, kind, array, width: x.update(shape=(x.shape[0], width), weak_type=False))
@@ -49,19 +49,19 @@ _REWRITES: dict[str, Callable[..., Array]] = {
 
 
 class Unsupported(Exception):
-    """The function does something that a block cannot do on its own tile."""
+    """The function does something that a warpgroup cannot do on its own tile."""
 
 
-class Trace(NamedTuple):
-    """Every operation that an output or an exchange needs."""
+class FlatTrace(NamedTuple):
+    """Every instruction that an output or an exchange needs."""
 
-    inputs: dict[Slot, int]
-    operations: list[Operation]
-    outputs: dict[Slot, int]
+    inputs: dict[TileName, int]
+    instructions: list[Instruction]
+    outputs: dict[TileName, int]
 
 
 def exchange(kind: str, array: str, operand: Array, width: int) -> Array:
-    """Stands, while tracing, for a product or for attention. Blocks publish the operand in `array`."""
+    """Stands, while tracing, for a product or for attention. Warpgroups publish the operand in `array`."""
     return _exchange_p.bind(operand.astype(jnp.float32), kind=kind, array=array, width=width)
 
 
@@ -74,7 +74,7 @@ class _Flattener:
 
     def __init__(self, units: int) -> None:
         self.units, self.numbers = units, itertools.count()
-        self.operations: list[Operation] = []
+        self.instructions: list[Instruction] = []
         self.constants: dict[int, Any] = {}
 
     def gates(self, variable: Any) -> int:
@@ -82,7 +82,7 @@ class _Flattener:
 
     def emit(self, name: str, operands: Sequence[int], results: int, detail: Any = None) -> Value:
         numbers = tuple(next(self.numbers) for _ in range(results))
-        self.operations.append(Operation(name, tuple(operands), numbers, detail))
+        self.instructions.append(Instruction(name, tuple(operands), numbers, detail))
         return numbers
 
     def constant(self, value: Any) -> Value:
@@ -145,21 +145,21 @@ class _Flattener:
 
 def trace(
     function: Callable[[dict[str, Array]], dict[str, Array]], gates: Mapping[str, int], shape: tuple[int, int]
-) -> Trace:
+) -> FlatTrace:
     """Traces a function of float32 arrays, each of so many `gates` of `shape`. Raises `Unsupported`."""
     arguments = {name: jax.ShapeDtypeStruct((shape[0], gates[name] * shape[1]), jnp.float32) for name in sorted(gates)}
     traced, returned = jax.make_jaxpr(function, return_shape=True)(arguments)
     flattener = _Flattener(shape[1])
     given = [tuple(next(flattener.numbers) for _ in range(gates[name])) for name in arguments]
 
-    def by_slot(names: Sequence[str], values: Sequence[Value]) -> dict[Slot, int]:
-        return {Slot(name, k): x for name, value in zip(names, values, strict=True) for k, x in enumerate(value)}
+    def by_name(names: Sequence[str], values: Sequence[Value]) -> dict[TileName, int]:
+        return {TileName(name, k): x for name, value in zip(names, values, strict=True) for k, x in enumerate(value)}
 
-    outputs = by_slot(sorted(returned), flattener.call(traced, given))
+    outputs = by_name(sorted(returned), flattener.call(traced, given))
     # An exchange stays even if its results are unused: the weights' gradient is made from its operands.
-    exchanged = [operation.results[0] for operation in flattener.operations if operation.is_exchange]
-    operations = ancestors(flattener.operations, [*outputs.values(), *exchanged])
-    for operation in operations:
-        if operation.name == "unsupported":
-            raise Unsupported(operation.detail)
-    return Trace(by_slot(list(arguments), given), operations, outputs)
+    exchanged = [instruction.results[0] for instruction in flattener.instructions if instruction.is_exchange]
+    instructions = ancestors(flattener.instructions, [*outputs.values(), *exchanged])
+    for instruction in instructions:
+        if instruction.name == "unsupported":
+            raise Unsupported(instruction.detail)
+    return FlatTrace(by_name(list(arguments), given), instructions, outputs)

@@ -1,29 +1,45 @@
-"""A layer around the kernel: padding, the gradient, and `vmap`."""
+"""A layer around a kernel: padding, the gradient, and `vmap`."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gru_research.recurrence.fused import attention, kernel
-from gru_research.recurrence.fused.device import ROWS, Launcher
-from gru_research.recurrence.fused.gradient import Arrays, named, unnamed
-from gru_research.recurrence.fused.passes import Pass, Passes, control_type, derive
-from gru_research.recurrence.fused.plan import LANE, Limits, Size, Tiling, choose, round_up
+from gru_research.recurrence.kernels import memory
+from gru_research.recurrence.kernels.gradient import Arrays, named, unnamed
+from gru_research.recurrence.kernels.passes import KernelPass, Passes, control_type, derive
+from gru_research.recurrence.kernels.work import PaddedSize
 from gru_research.recurrence.links import Attended
 from gru_research.recurrence.step import Loop, Step, Unrolled
 
 
-class Target(NamedTuple):
-    """A device, and the tilings to use where they fit."""
+class Kernel(Protocol):
+    """A way to run a pass on a device."""
 
-    launcher: Launcher
-    limits: Limits
-    forward: Tiling | None = None
-    backward: Tiling | None = None
+    def __hash__(self) -> int: ...
+
+    def padded_size(self, loops: Sequence[Loop]) -> PaddedSize:
+        """The size at which it runs these loops."""
+
+    def launch(
+        self, kernel_pass: KernelPass, size: PaddedSize, reverse: Sequence[bool], arrays: Mapping[str, Array]
+    ) -> Arrays:
+        """Runs a pass over a whole sequence.
+
+        Args:
+            kernel_pass: The pass.
+            size: The size of the arrays.
+            reverse: The direction of the instances, in turn.
+            arrays: `[instances, steps or 1, rows, gates * width or 1]` for each tile that the pass reads, and if there
+                is padding for `valid`; `[instances, heads, inner, outer]` for each `matrix_{operand}`, where both axes
+                hold one head's gates side by side; and any memory. A carried tile that is left out starts at zero.
+
+        Returns:
+            The written tiles, the last value of the carried ones, and, but for inference, each exchange's operands.
+        """
 
 
 class Padded(NamedTuple):
@@ -35,22 +51,17 @@ class Padded(NamedTuple):
     controls: Arrays
 
 
-def padded_size(loops: Sequence[Loop]) -> Size:
-    """The size at which the kernel runs these loops."""
-    rows, width = loops[0].shape
-    return Size(len(loops), loops[0].projected.shape[0], round_up(rows, ROWS), round_up(width, LANE))
-
-
-@functools.partial(jax.jit, static_argnames=("step", "reverse", "remat", "target"))
-def run(step: Step, loops: Sequence[Loop], reverse: tuple[bool, ...], remat: bool, target: Target) -> list[Unrolled]:
+@functools.partial(jax.jit, static_argnames=("step", "reverse", "remat", "kernel"))
+def run(step: Step, loops: Sequence[Loop], reverse: tuple[bool, ...], remat: bool, kernel: Kernel) -> list[Unrolled]:
     """Unrolls one or two directions, in one launch going forward and one going back."""
-    passes, size, (rows, width) = derive(step, loops[0]), padded_size(loops), loops[0].shape
-    layer = functools.partial(_recur, _Layer(passes, size, reverse, target))
+    passes, size, (rows, width) = derive(step, loops[0]), kernel.padded_size(loops), loops[0].shape
+    layer = functools.partial(_recur, _Layer(passes, size, reverse, kernel))
     padded = jax.tree.map(lambda *x: jnp.stack(x), *(_pad(loop, size) for loop in loops))
     results = (jax.checkpoint(layer) if remat else layer)(padded)
 
     def shrink(x: Array) -> Array:
-        return x.reshape(*x.shape[:2], -1, size.width)[:, :rows, :, :width].reshape(len(x), rows, -1)
+        by_head = x.reshape(*x.shape[:2], -1, size.head_width)
+        return by_head[:, :rows, :, : width // size.heads].reshape(len(x), rows, -1)
 
     def unrolled(k: int, loop: Loop) -> Unrolled:
         structure = jax.tree.structure(loop.initial)
@@ -64,13 +75,14 @@ def run(step: Step, loops: Sequence[Loop], reverse: tuple[bool, ...], remat: boo
     return [unrolled(k, loop) for k, loop in enumerate(loops)]
 
 
-def _pad(loop: Loop, size: Size) -> Padded:
+def _pad(loop: Loop, size: PaddedSize) -> Padded:
     """Autodiff undoes this, which drops the padding's gradients."""
     rows, width = loop.shape
+    head_width = width // size.heads
 
     def gates(x: Array, axis: int) -> Array:
-        apart = x.reshape(*x.shape[:axis], -1, width, *x.shape[axis + 1 :])
-        extra = [(0, size.width - width if k == axis + 1 else 0) for k in range(apart.ndim)]
+        apart = x.reshape(*x.shape[:axis], -1, head_width, *x.shape[axis + 1 :])
+        extra = [(0, size.head_width - head_width if k == axis + 1 else 0) for k in range(apart.ndim)]
         return jnp.pad(apart, extra).reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
 
     def grow(x: Array, dtype: Any, narrow: bool = False) -> Array:
@@ -80,13 +92,13 @@ def _pad(loop: Loop, size: Size) -> Padded:
 
     tiles = named("vector", (loop.vectors, loop.bias)) | named("state", loop.initial)
     controls = {name: grow(x, control_type(x), x.shape[-1] == 1) for name, x in named("control", loop.controls).items()}
-    if (rows, width) != size[2:]:
+    if (rows, width) != (size.rows, size.width):
         controls["valid"] = grow(jnp.ones((1, 1, width)), jnp.bfloat16)
     return Padded(
         {name: grow(x[None], jnp.float32) for name, x in tiles.items()}
         | {"projected": grow(loop.projected, jnp.bfloat16)},
-        [gates(gates(matrix, 0), 1) for matrix in jax.tree.leaves(loop.recurrent)],
-        attention.padded(loop.memory, size) if loop.memory else {},
+        [gates(gates(matrix[None], 1), 2) for matrix in jax.tree.leaves(loop.recurrent)],
+        memory.padded(loop.memory, size) if loop.memory else {},
         controls,
     )
 
@@ -94,21 +106,20 @@ def _pad(loop: Loop, size: Size) -> Padded:
 class _Layer:
     """What is known while tracing."""
 
-    def __init__(self, passes: Passes, size: Size, reverse: tuple[bool, ...], target: Target) -> None:
-        self.passes, self.size, self.reverse, self.target = passes, size, reverse, target
+    def __init__(self, passes: Passes, size: PaddedSize, reverse: tuple[bool, ...], kernel: Kernel) -> None:
+        self.passes, self.size, self.reverse, self.kernel = passes, size, reverse, kernel
 
-    def launch(self, step: Pass, padded: Padded, more: Arrays) -> Arrays:
-        tiling = self.target.backward if step.backward else self.target.forward
-        reverse = [flag != step.backward for flag in self.reverse]
+    def launch(self, kernel_pass: KernelPass, padded: Padded, more: Arrays) -> Arrays:
+        reverse = [flag != kernel_pass.backward for flag in self.reverse]
 
         @jax.custom_batching.custom_vmap
         def call(arrays: Arrays) -> Arrays:
-            size = self.size._replace(copies=len(arrays["projected"]))
-            return kernel.launch(self.target.launcher, choose(step, size, self.target.limits, tiling), reverse, arrays)
+            size = self.size._replace(instances=len(arrays["projected"]))
+            return self.kernel.launch(kernel_pass, size, reverse, arrays)
 
-        # Pallas's own rule would multiply the grid, past what is resident. More copies are only more jobs.
+        # Pallas's own rule would multiply the grid, past what is resident. More instances are only more work items.
         @call.def_vmap
-        def as_more_copies(count: int, batched: Any, arrays: Arrays) -> tuple[Arrays, Any]:
+        def as_more_instances(count: int, batched: Any, arrays: Arrays) -> tuple[Arrays, Any]:
             def fold(x: Array, is_batched: bool) -> Array:
                 x = x if is_batched else jnp.broadcast_to(x, (count, *x.shape))
                 return x.reshape(-1, *x.shape[2:])
@@ -117,11 +128,11 @@ class _Layer:
             apart = {name: x.reshape(count, -1, *x.shape[1:]) for name, x in results.items()}
             return apart, dict.fromkeys(results, True)
 
-        if step.backward:
-            matrices = named("matrix_d_product", [matrix.swapaxes(1, 2) for matrix in padded.matrices])
+        if kernel_pass.backward:
+            matrices = named("matrix_d_product", [matrix.swapaxes(-1, -2) for matrix in padded.matrices])
         else:
             matrices = named("matrix_operand", padded.matrices)
-        return call(padded.arrays | padded.controls | attention.in_chunks(padded.memory) | matrices | more)
+        return call(padded.arrays | padded.controls | memory.in_chunks(padded.memory) | matrices | more)
 
 
 def _public(results: Arrays) -> Arrays:
@@ -138,6 +149,16 @@ def _forward(layer: _Layer, padded: Padded) -> tuple[Arrays, Any]:
     return _public(results), (padded, {k: x for k, x in results.items() if not k.startswith(("output", "state"))})
 
 
+def _matrix_gradient(operand: Array, d_product: Array, size: PaddedSize) -> Array:
+    """One product over all steps and rows, for each instance and head."""
+
+    def by_head(x: Array) -> Array:
+        apart = x.reshape(*x.shape[:3], -1, size.heads, size.head_width)
+        return apart.swapaxes(3, 4).reshape(*x.shape[:3], size.heads, -1)
+
+    return jnp.einsum("ntbhi,ntbho->nhio", by_head(operand), by_head(d_product))
+
+
 def _backward(layer: _Layer, residuals: tuple[Padded, Arrays], cotangents: Arrays) -> tuple[Padded]:
     padded, saved = residuals
     given = {f"d_{name}": x for name, x in cotangents.items()}
@@ -148,13 +169,13 @@ def _backward(layer: _Layer, residuals: tuple[Padded, Arrays], cotangents: Array
 
     # The backward pass publishes the gradient of each exchange, unless a cut keeps all gradient from it.
     d_matrices = [
-        jnp.einsum("ctbh,ctbg->chg", saved[f"operand{k}"], results[f"d_product{k}"])
+        _matrix_gradient(saved[f"operand{k}"], results[f"d_product{k}"], layer.size)
         if f"d_product{k}" in results
         else jnp.zeros_like(matrix)
         for k, matrix in enumerate(padded.matrices)
     ]
     if "d_context" in results:
-        d_memory = jax.vmap(attention.gradients)(padded.memory, saved | given | results)
+        d_memory = jax.vmap(memory.gradients)(padded.memory, saved | given | results)
     else:
         d_memory = jax.tree.map(jnp.zeros_like, padded.memory)
     d_arrays = {name: results[f"d_{name}"] for name in padded.arrays}

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from gru_research.recurrence.fused.plan import Size, Tiling
-from gru_research.recurrence.fused.program import ATTEND
+from gru_research.recurrence.fused.plan import Tiling
+from gru_research.recurrence.kernels.program import ATTEND
+from gru_research.recurrence.kernels.work import PaddedSize
 
 PATH = Path(__file__).with_name("tuning.json")
 
@@ -56,19 +57,19 @@ def write(path: Path, entries: Iterable[Entry]) -> None:
     read.cache_clear()
 
 
-def _covers(entry: Entry, size: Size) -> bool:
+def _covers(entry: Entry, size: PaddedSize) -> bool:
     inside = (
-        entry.rows[0] <= size.copies * size.rows <= entry.rows[1] and entry.width[0] <= size.width <= entry.width[1]
+        entry.rows[0] <= size.instances * size.rows <= entry.rows[1] and entry.width[0] <= size.width <= entry.width[1]
     )
     return inside and size.steps >= entry.least_steps
 
 
-def find(device: str, signature: str, size: Size) -> Entry | None:
+def find(device: str, signature: str, size: PaddedSize) -> Entry | None:
     """The entry of the checked-in table that was tuned for these products at this size."""
     return next((entry for entry in read(PATH) if entry[:2] == (device, signature) and _covers(entry, size)), None)
 
 
-def vouches(device: str, signature: str, size: Size) -> bool:
+def is_tuned(device: str, signature: str, size: PaddedSize) -> bool:
     """Whether these products were never tuned, and others were at this size, likewise with or without attention."""
     entries = [entry for entry in read(PATH) if entry.device == device]
     alike = (entry for entry in entries if (ATTEND in entry.signature) == (ATTEND in signature))
