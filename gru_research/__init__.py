@@ -44,6 +44,7 @@ _HOMES = {
     "matched": "sweeps.points",
     "run_sweep": "launchers.local",
     "probe": "probes.runs",
+    "probe_sweep": "probes.sweep",
     "probe_cell": "probes.findings",
     "record_gradients": "probes.history",
     "run_search": "sweeps.adaptive",

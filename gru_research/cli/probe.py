@@ -1,13 +1,13 @@
-"""Measures gradient flow, Jacobians and gates in a run's recurrent layers: for translation, the encoder's.
+"""Measures gradient flow, Jacobians and gates in the recurrent layers of a run, or of each run in a sweep.
 
     gru-research probe --workdir=runs/a --clamp=update=1
 
-Plots go to DIR/probe, where `report` finds them.
+Findings and plots go to each run's folder probe/, where `report` finds them. In a sweep, what is up to date is skipped.
 """
 
 import json
-import logging
 import os
+import sys
 from typing import Any
 
 from absl import flags as absl_flags
@@ -16,13 +16,11 @@ from gru_research.cli import options, repeats
 from gru_research.core.errors import UserError
 from gru_research.core.text import read_parallel
 
-_log = logging.getLogger(__name__)
-
 
 def define(flags: absl_flags.FlagValues) -> None:
     """Adds this verb's flags."""
     to: dict[str, Any] = {"flag_values": flags}
-    absl_flags.DEFINE_string("workdir", None, "The run's directory.", **to)
+    absl_flags.DEFINE_string("workdir", None, "A run's directory, or a sweep's folder.", **to)
     absl_flags.DEFINE_string("parameters", "best", "Which to probe: best, last, averaged or initial.", **to)
     absl_flags.DEFINE_multi_string("clamp", [], "TAP=VALUE: hold a tap at a constant.", **to)
     absl_flags.DEFINE_multi_string("stop_gradient", [], "TAP: stop the gradient there.", **to)
@@ -56,7 +54,7 @@ def _choices(flags: absl_flags.FlagValues) -> dict[str, Any]:
     """The arguments of `probe` that the flags set."""
     if bool(flags.source) != bool(flags.target):
         raise UserError("--source and --target go together: the gradient is that of a translation's loss.")
-    chosen = {name: flags[name].value for name in ("cells", "parameters", "sequences", "length", "exponents")}
+    chosen = {name: flags[name].value for name in ("parameters", "sequences", "length", "exponents")}
     chosen |= {"clamp": _clamps(_items(flags.clamp)), "stop_gradient": _items(flags.stop_gradient)}
     if flags.jacobian_steps is not None:
         if not all(k.isdecimal() for k in flags.jacobian_steps):
@@ -67,23 +65,39 @@ def _choices(flags: absl_flags.FlagValues) -> dict[str, Any]:
     return {name: value for name, value in chosen.items() if value is not None}
 
 
-def run(flags: absl_flags.FlagValues, arguments: list[str]) -> None:
-    """Prints the findings, then writes their plots."""
+def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
+    """Prints the findings of a run, or a line for each run of a sweep."""
     if not flags.workdir:
         raise UserError("probe needs --workdir=DIR.")
     choices = _choices(flags)
-    from gru_research.probes.output import save_plots, summary
-    from gru_research.probes.runs import probe
+    from gru_research.probes.options import ProbeOptions
+    from gru_research.probes.sweep import probe_and_store, probe_sweep
+    from gru_research.training.directory import RunDirectory
 
-    findings = probe(flags.workdir, **choices)
-    print(json.dumps(findings.to_json(), allow_nan=False) if flags.json else summary(findings), flush=True)
-    if flags.plots == "none":
-        return
-    folder = flags.plot_dir or os.path.join(flags.workdir, "probe")
-    try:
-        _log.info(f"Wrote {', '.join(save_plots(findings, folder, flags.plots))} in {folder}.")
-    except OSError as error:
-        if flags.plot_dir:
-            raise
-        # The run may be someone else's, and the figures above are the result.
-        _log.warning(f"No plots were written: {error}. Choose another folder with --plot_dir.")
+    options.load_cells(flags)
+    directory = RunDirectory(flags.workdir)
+    if not directory.exists():
+        return _show_sweep(
+            probe_sweep(flags.workdir, plots=flags.plots, plot_dir=flags.plot_dir, **choices), flags.json
+        )
+    from gru_research.probes.output import summary
+
+    findings = probe_and_store(directory, ProbeOptions.of(choices), flags.plots, flags.plot_dir)
+    print(json.dumps(findings.to_json(), allow_nan=False) if flags.json else summary(findings))
+    return 0
+
+
+def _show_sweep(runs: list[Any], as_json: bool) -> int:
+    """The status is 1 if a run failed, or if none has findings."""
+    from gru_research.probes.measures import measures
+
+    if as_json:
+        found = [{"workdir": each.workdir} | each.findings for each in runs if each.findings]
+        others = [{"workdir": x.workdir, "status": x.status, "error": x.error} for x in runs if not x.findings]
+        print(json.dumps({"runs": found, "not_probed": others}, allow_nan=False))
+    for each in runs:
+        numbers = " ".join(f"{name}={x:.4g}" for name, x in measures(each.findings).items()) if each.findings else ""
+        line = f"{each.status}\t{os.path.basename(each.workdir)}\t{numbers or ' '.join((each.error or '').split())}"
+        if not as_json or each.error:
+            print(line, file=sys.stderr if as_json else sys.stdout)
+    return int(any(each.status == "failed" for each in runs) or not any(each.findings for each in runs))

@@ -17,7 +17,11 @@ from gru_research.core.errors import UserError
 from gru_research.core.user_code import blaming, run_python
 
 # Each flag, and those that it would leave without effect.
-_CLASHES = {"trials": ("slurm", "cluster", "workers", "pack"), "slurm": ("workers",), "cluster": ("workers", "dry_run")}
+_CLASHES = {
+    "trials": ("slurm", "cluster", "workers", "pack"),
+    "slurm": ("workers",),
+    "cluster": ("workers", "dry_run", "probe"),
+}
 
 
 def accepts(argument: str) -> bool:
@@ -43,6 +47,7 @@ def define(flags: absl_flags.FlagValues) -> None:
     absl_flags.DEFINE_string(
         "metric", None, "With --trials: what to optimise, such as valid_accuracy.", flag_values=flags
     )
+    absl_flags.DEFINE_bool("probe", False, "Save the gradient by lag with each row of metrics.", flag_values=flags)
     options.define_cells(flags)
     placement.define(flags)
 
@@ -85,11 +90,15 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
         if flags.slurm:
             from gru_research.launchers import slurm
 
-            jobs = slurm.submit(todo, flags.workdir, sbatch, flags.slurm_logs, files, flags.pack, flags.dry_run)
+            jobs = slurm.submit(
+                todo, flags.workdir, sbatch, flags.slurm_logs, files, flags.pack, flags.dry_run, flags.probe
+            )
         _show(points, jobs)
         return 0
     with exiting_on_sigterm():
-        points = run_sweep(config, sweep, flags.workdir, pack=flags.pack, workers=workers, files=files)
+        points = run_sweep(
+            config, sweep, flags.workdir, pack=flags.pack, workers=workers, files=files, probe=flags.probe
+        )
     _show(points, {})
     return int(any(point.status != "finished" for point in points))
 
@@ -111,7 +120,7 @@ def _search(flags: absl_flags.FlagValues, config: Any, space: Any, forced: dict[
     if flags.dry_run:
         _show(plan(config, corners(space), flags.workdir), {})
         return 0
-    points = run_search(config, space, flags.workdir, flags.trials, flags.metric)
+    points = run_search(config, space, flags.workdir, flags.trials, flags.metric, flags.probe)
     _show(points, {})
     statuses = {point.status for point in points}
     return int("failed" in statuses or "finished" not in statuses)

@@ -32,8 +32,6 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> None:
     """Trains, then prints samples and scores."""
     if not flags.workdir and not flags.show_config:
         raise UserError("train needs --workdir=DIR.")
-    if flags.probe and flags.slurm:
-        raise UserError("--probe works only in this process, not with --slurm.")
     sbatch = placement.sbatch_options(flags, arguments)
     placement.join(flags)
     from gru_research.training.presets import find_config
@@ -48,7 +46,7 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> None:
         from gru_research.launchers.slurm import submit_run
 
         files = [file for file in (flags.cells, flags.config) if file and (file == flags.cells or file.endswith(".py"))]
-        print(submit_run(config, flags.workdir, sbatch, flags.slurm_logs, files))
+        print(submit_run(config, flags.workdir, sbatch, flags.slurm_logs, files, flags.probe))
         return
     from gru_research.probes.history import record_gradients
     from gru_research.training.trainer import train

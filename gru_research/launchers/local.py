@@ -19,6 +19,7 @@ def run_sweep(
     pack: Count = 0,
     workers: Count | None = 0,
     files: Sequence[PathLike] = (),
+    probe: bool = False,
 ) -> list[Point]:
     """Trains each point in a folder inside `workdir`, and returns the points in order, with results or an error.
 
@@ -29,6 +30,7 @@ def run_sweep(
         pack: Most runs in one program. 1: never pack. 0: pack where that is faster.
         workers: Child processes. 0: train in this process. None: one for each GPU, or else one.
         files: Python files that define the user's cells, tasks and optimisers, for child processes to run.
+        probe: Whether each run records its gradient by lag with each row of metrics.
     """
     points = plan(config, sweep, workdir)
     if todo := pending(points):
@@ -39,7 +41,7 @@ def run_sweep(
         upgrade(points)
         if workers == 0:
             for job in jobs.make_jobs(todo, pack=pack):
-                jobs.run_job(job, pack)
+                jobs.run_job(job, pack, probe)
         else:
-            pool.run_in_workers(todo, [os.fspath(file) for file in files], workers, pack)
+            pool.run_in_workers(todo, [os.fspath(file) for file in files], workers, pack, probe)
     return [point.read() if point.pending else point for point in points]

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import json
 import os
 import selectors
 import shutil
@@ -63,12 +64,13 @@ class _Worker:
         self.process.stdout.close()
 
 
-def run_in_workers(points: Sequence[Point], files: Sequence[str], workers: int | None, pack: int) -> None:
+def run_in_workers(points: Sequence[Point], files: Sequence[str], workers: int | None, pack: int, probe: bool) -> None:
     """Trains `points` in child processes, which first run `files`. None outlives this call."""
     gpus = visible_gpus()
     for size, group in by_devices(points).items():
         environments = worker_environments(gpus, size, workers)
-        _drain(collections.deque(make_jobs(group, len(environments), pack)), environments, [str(pack), *files])
+        jobs = collections.deque(make_jobs(group, len(environments), pack))
+        _drain(jobs, environments, [json.dumps({"pack": pack, "probe": probe}), *files])
 
 
 def _drain(jobs: collections.deque[Job], environments: list[dict[str, str]], arguments: list[str]) -> None:

@@ -42,6 +42,7 @@ class _Task:
     job: str
     files: list[str]
     pack: int
+    probe: bool
     processes: int
 
     def __call__(self) -> None:
@@ -60,7 +61,7 @@ class _Task:
                 if self.processes > 1:
                     cluster.join("slurm")
                 worker.start(self.files)
-                run_job(job := decode(self.job), self.pack)
+                run_job(job := decode(self.job), self.pack, self.probe)
         except SystemExit:
             if warned:
                 requeue(signal.SIGUSR2, None)
@@ -121,6 +122,7 @@ def submit(
     files: Sequence[PathLike] = (),
     pack: int = 0,
     dry_run: bool = False,
+    probe: bool = False,
 ) -> dict[str, str]:
     """Queues `points`, and returns the job id for each one's run directory.
 
@@ -132,8 +134,11 @@ def submit(
         files: Python files that define the cells.
         pack: As for `run_sweep`.
         dry_run: Check the options and say what each array would ask for, but queue nothing.
+        probe: As for `run_sweep`.
     """
     groups = [(size, group, resources(size, options)) for size, group in by_devices(points).items()]
+    if probe and any(size > 1 for size, _, _ in groups):
+        raise UserError("--probe needs one process a run, and under Slurm a mesh has one a device. Probe afterwards.")
     for _, group, parameters in groups:
         asked = {key: value for key, value in parameters.items() if type(value) is int}
         _log.info(f"{len(group):,} run(s) with {describe(asked | parameters['additional_parameters'])}")
@@ -155,7 +160,7 @@ def submit(
         for start in range(0, len(jobs), _LONGEST_ARRAY):
             array = jobs[start : start + _LONGEST_ARRAY]
             try:
-                queued = executor.submit_array([_Task(encode(job), list(files), pack, size) for job in array])
+                queued = executor.submit_array([_Task(encode(job), list(files), pack, probe, size) for job in array])
             except submitit.core.utils.FailedJobError as error:
                 raise UserError(f"Slurm refused the job: {' '.join(str(error).split())}") from error
             ids |= {point.workdir: each.job_id for job, each in zip(array, queued, strict=True) for point in job}
@@ -164,13 +169,18 @@ def submit(
 
 
 def submit_run(
-    config: Config, workdir: PathLike, options: Mapping[str, str | bool], logs: PathLike, files: Sequence[PathLike]
+    config: Config,
+    workdir: PathLike,
+    options: Mapping[str, str | bool],
+    logs: PathLike,
+    files: Sequence[PathLike],
+    probe: bool,
 ) -> str:
     """Queues one run, and returns its job id."""
     directory = RunDirectory(workdir)
     definition, _ = define_run(config, directory)
     point = Point({}, definition.config, str(directory), code_of(definition))
-    return submit([point], workdir, options, logs, files)[str(directory)]
+    return submit([point], workdir, options, logs, files, probe=probe)[str(directory)]
 
 
 def _refuse_second_launch(name: str, workdir: PathLike) -> None:

@@ -1,8 +1,10 @@
-"""A child process of a sweep: `python -m gru_research.launchers.worker PACK [FILE.py ...]`.
+"""A child process of a sweep: `python -m gru_research.launchers.worker OPTIONS [FILE.py ...]`.
 
-It reads one job a line from standard input, and writes one line to standard output when that job is over.
+OPTIONS are those of `run_job`, as JSON. It reads one job a line from standard input, and writes one line to standard
+output when that job is over.
 """
 
+import json
 import logging
 import os
 import queue
@@ -39,7 +41,7 @@ def _listen(lines: queue.SimpleQueue[str]) -> None:
     os._exit(0)
 
 
-def main(pack: str, *files: str) -> None:
+def main(options: str, *files: str) -> None:
     """Serves until standard input closes."""
     answers = os.dup(1)
     os.dup2(2, 1)  # What users' code prints must not pass for an answer.
@@ -50,7 +52,7 @@ def main(pack: str, *files: str) -> None:
     from gru_research.sweeps.jobs import decode, run_job
 
     while True:
-        run_job(decode(lines.get()), int(pack))
+        run_job(decode(lines.get()), **json.loads(options))
         os.write(answers, b"\n")
 
 

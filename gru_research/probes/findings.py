@@ -1,11 +1,9 @@
-"""Every probe at once, on a recording or on a bare cell, and the result as strict JSON."""
+"""Every probe at once, on a recording or on a bare cell."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -17,14 +15,16 @@ from gru_research.cells.parameters import CellParams, check_params
 from gru_research.core.arguments import Count, Size, checked
 from gru_research.core.errors import UserError
 from gru_research.core.noise import NO_DROPOUT
+from gru_research.models.recurrent import Runner
 from gru_research.probes import gates, jacobian
-from gru_research.probes.gradient import Curve, Flow, gradient_by_lag
+from gru_research.probes.curves import Flow, plain
+from gru_research.probes.gradient import gradient_by_lag
+from gru_research.probes.half_life import half_lives
+from gru_research.probes.options import EXPONENTS, JACOBIAN_STEPS
 from gru_research.probes.recording import Recording, record
 from gru_research.recurrence.identity import pinned
 from gru_research.recurrence.step import Unrolled
 from gru_research.recurrence.unroll import prepare, to_time_major
-
-JACOBIAN_STEPS, EXPONENTS = (1, 10, 50), 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +36,7 @@ class LayerFindings:
         log10_singular_values: Of the state's Jacobian over k steps, by k.
         lyapunov_exponents: The largest, in nats a step.
         half_life: Of each unit's memory, in steps.
+        has_carry: False if every path from state to state crosses a learned matrix. The half-lives are then 0.
         taps: The histogram and saturation of each tap.
         first_sequence: Each tap's values `[T, H]` on the first sequence.
     """
@@ -44,6 +45,7 @@ class LayerFindings:
     log10_singular_values: dict[int, np.ndarray]
     lyapunov_exponents: np.ndarray
     half_life: np.ndarray
+    has_carry: bool
     taps: dict[str, gates.TapStatistics]
     first_sequence: dict[str, np.ndarray]
 
@@ -51,19 +53,6 @@ class LayerFindings:
         """Plain data, less `first_sequence`."""
         kept = {name: value for name, value in vars(self).items() if name not in ("gradient", "first_sequence")}
         return plain(self.gradient.total) | plain({"carry": self.gradient.carry, "gates": self.gradient.gates} | kept)
-
-
-def plain(value: Any) -> Any:
-    """`value` as lists, dicts and finite numbers. JSON has no NaN or infinity, so those become null."""
-    if isinstance(value, Curve):
-        return plain({"gradient_norm": value.norm, "log10_gradient_norm": value.log10, "status": value.status})
-    if dataclasses.is_dataclass(value):
-        return plain(vars(value))
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray | list | tuple):
-        return [plain(item) for item in (value.tolist() if isinstance(value, np.ndarray) else value)]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @checked
@@ -77,23 +66,18 @@ def examine(
         jacobian_steps: The numbers of steps over which to take singular values.
         exponents: How many Lyapunov exponents to find.
     """
-    if not recording or not all(recording):
-        raise UserError("recording holds no layer. Pass the second of the two things that `record` returns.")
-    if not recording[0][0].real.any():
-        raise UserError("There is nothing to probe: every sequence is empty.")
-    flows = gradient_by_lag(recording)
-    return {
-        ran.name: LayerFindings(
-            flows[ran.name],
-            jacobian.singular_values(ran, jacobian_steps),
-            jacobian.lyapunov_exponents(ran, exponents),
-            gates.half_lives(ran),
-            gates.tap_statistics(ran),
-            gates.first_sequence(ran),
+    found = {}
+    for name, flow in gradient_by_lag(recording).items():
+        trajectory = recording.trajectory(name)
+        found[name] = LayerFindings(
+            flow,
+            jacobian.singular_values(trajectory, jacobian_steps),
+            jacobian.lyapunov_exponents(trajectory, exponents),
+            *half_lives(trajectory),
+            gates.tap_statistics(trajectory),
+            gates.first_sequence(trajectory),
         )
-        for layer in recording
-        for ran in layer
-    }
+    return found
 
 
 def _along_a_direction(result: Unrolled) -> Array:
@@ -130,14 +114,9 @@ def probe_cell(
     if not ordered.size:
         raise UserError(f"There is nothing to probe in inputs of shape {np.shape(inputs)}.")
 
-    @jax.jit
-    def recorded(params: CellParams, ordered: Array, mask: Array | None) -> Recording:
+    def through(runner: Runner) -> Array:
         loop = prepare(cell, params, ordered, mask, None, initial_state, NO_DROPOUT, jnp.float32)
+        ((outputs, state),) = runner(["cell"], cell, [loop], [reverse])
+        return loss(Unrolled(outputs.swapaxes(0, 1), state))
 
-        def through(runner: Any) -> Array:
-            ((outputs, state),) = runner(["cell"], cell, [loop], [reverse])
-            return loss(Unrolled(outputs.swapaxes(0, 1), state))
-
-        return record(through, lambda _: params)[1]
-
-    return examine(recorded(params, ordered, mask), jacobian_steps, exponents)["cell"]
+    return examine(record(through)[1], jacobian_steps, exponents)["cell"]

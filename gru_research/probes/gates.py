@@ -1,16 +1,10 @@
-"""What the gates do: their values, how often they saturate, and how long each unit remembers."""
+"""What the gates do: their values, and how often they saturate."""
 
 import dataclasses
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jaxtyping import Float
 
-from gru_research.probes.recording import Pass, Transition
-from gru_research.probes.rewriting import split_paths
+from gru_research.probes.recording import Trajectory
 
 _BINS = 40
 # The range of a sigmoid and of a tanh, with the values beyond which each counts as saturated.
@@ -48,42 +42,12 @@ def _statistics(values: np.ndarray) -> TapStatistics:
     return TapStatistics(mean, edges, counts / values.size, (under, over), saturated)
 
 
-def tap_statistics(ran: Pass) -> dict[str, TapStatistics]:
+def tap_statistics(trajectory: Trajectory) -> dict[str, TapStatistics]:
     """For each tap, in the cell's order."""
-    return {name: _statistics(np.asarray(ran.taps[name])[ran.real]) for name in ran.transition.cell.layout.taps}
+    return {name: _statistics(np.asarray(values)[trajectory.real]) for name, values in trajectory.taps.items()}
 
 
-def first_sequence(ran: Pass) -> dict[str, np.ndarray]:
-    """Each tap's values `[T, H]` over the real steps of the first sequence, in the order of the input."""
-    order = -1 if ran.reverse else 1
-    return {name: np.asarray(ran.taps[name])[ran.real[:, 0], 0][::order] for name in ran.transition.cell.layout.taps}
-
-
-@jax.jit
-def _log_retention(transition: Transition, inputs: Any, before: Array) -> Float[Array, "states H"]:
-    """The sum over steps of the log of the share of each state's unit that the carry keeps."""
-    states, split = len(transition.cell.state), split_paths(transition)
-    # The carry acts unit by unit, so one direction for each state gives the diagonal of its Jacobian.
-    blocks = jnp.eye(states, dtype=jnp.float32).repeat(before.shape[-1] // states, axis=1)
-
-    def step(now: Any) -> Array:
-        x, state = now
-
-        def kept(block: Array) -> Array:
-            direction = jnp.broadcast_to(block[None], state.shape)
-            return direction * jax.jvp(lambda carried: split(carried, state, x), (state,), (direction,))[1]
-
-        return jnp.log(jnp.abs(jax.vmap(kept)(blocks).sum(0))).sum(0)
-
-    # A masked step keeps everything, and so adds nothing.
-    return lax.map(step, (inputs, before)).sum(0).reshape(states, -1)
-
-
-def half_lives(ran: Pass) -> np.ndarray:
-    """For each unit, the steps in which the additive carry halves what it holds: ln 0.5 / mean ln z for a GRU.
-
-    It is 0 for a cell without a carry, and infinite where nothing decays. Of several states the slowest counts.
-    """
-    decay = -np.asarray(_log_retention(ran.transition, ran.inputs, ran.before), np.float64).max(0) / ran.real.sum()
-    with np.errstate(divide="ignore"):
-        return np.where(decay <= 0, np.inf, np.log(2) / decay)
+def first_sequence(trajectory: Trajectory) -> dict[str, np.ndarray]:
+    """Each tap's values `[T, _]` over the real steps of the first sequence, in the order of the input."""
+    real, order = trajectory.real[:, 0], -1 if trajectory.reverse else 1
+    return {name: np.asarray(values)[real, 0][::order] for name, values in trajectory.taps.items()}

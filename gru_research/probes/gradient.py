@@ -1,8 +1,8 @@
 """The norm of the loss's gradient by the state, against the lag from the last step."""
 
-import dataclasses
 import functools
-import sys
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,89 +10,113 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gru_research.probes import rewriting
-from gru_research.probes.recording import Pass, Recording, Transition, flipped
-from gru_research.probes.scaled import Scaled, add, natural_log, norm, scaled
-
-_SMALLEST, _LARGEST = sys.float_info.min, sys.float_info.max
-
-
-@dataclasses.dataclass(frozen=True)
-class Curve:
-    """A norm at each lag from 0: the mean over sequences.
-
-    Attributes:
-        log10: Its logarithm, which has no limit of range. It is -inf where the computed norm is zero.
-        lost: Where that zero comes from rounding, in a step so saturated that float32 leaves it no slope.
-    """
-
-    log10: np.ndarray
-    lost: np.ndarray
-
-    @property
-    def status(self) -> np.ndarray:
-        """At each lag "ok", "zero", or why `norm` is not the norm: "underflow", "overflow" or "not_finite"."""
-        conditions = {
-            "not_finite": np.isnan(self.log10) | np.isposinf(self.log10),
-            "zero": np.isneginf(self.log10) & ~self.lost,
-            "underflow": self.log10 < np.log10(_SMALLEST),
-            "overflow": self.log10 > np.log10(_LARGEST),
-        }
-        return np.select(list(conditions.values()), list(conditions), "ok")
-
-    @property
-    def norm(self) -> np.ndarray:
-        """In float64. A norm beyond that range is held at its edge, so 0 always means a true zero."""
-        with np.errstate(over="ignore", under="ignore"):
-            return np.where(self.status == "zero", 0.0, np.clip(10.0**self.log10, _SMALLEST, _LARGEST))
+from gru_research.core.errors import UserError
+from gru_research.probes.curves import Curve, Flow
+from gru_research.probes.graph import Graph, Operands, Results
+from gru_research.probes.recording import Recording, Trajectory
+from gru_research.probes.scaled import Scaled, add, map_scaled, natural_log, norm, scaled, through, unscaled
+from gru_research.probes.transition import StepFunction, split_paths, step, unsaturated_step
 
 
-class Flow(NamedTuple):
-    """The gradient in one direction of one layer. As vectors, `total` is the sum of the other two.
+class _Parts(NamedTuple):
+    """A gradient, split as in `Flow`. The two parts can cancel, so the total is kept on its own."""
 
-    Attributes:
-        carry: The part that has crossed no recurrent matrix and no sigmoid since it entered the layer.
-        gates: The part that has.
-    """
-
-    total: Curve
-    carry: Curve
-    gates: Curve
+    total: Any
+    carry: Any
+    gates: Any
 
 
-@functools.partial(jax.jit, static_argnames="unsaturate")
-def _backward(
-    transition: Transition, inputs: Any, before: Array, entering: Scaled, final: Array, unsaturate: bool
-) -> tuple[Scaled, Scaled]:
-    """The norms `[T, 3, B]` of a `Flow`, and the gradient `[T, B, P]` by the input projections."""
-    split = rewriting.split_paths(rewriting.unsaturated(transition) if unsaturate else transition)
-
-    def step(later: tuple[Scaled, Scaled, Scaled], now: Any) -> tuple[Any, Any]:
-        (projected, controls), state, (values, exponent) = now
-        values = jnp.pad(jnp.where(controls.mask, values, 0), [(0, 0), (0, state.shape[1] - values.shape[1])])
-        entered = Scaled(values, exponent)
-        # The two parts can cancel, so the total is carried on its own.
-        parts = jax.tree.map(lambda *x: jnp.stack(x), add(later[0], entered), add(later[1], entered), later[2])
-        _, pull_back = jax.vjp(lambda a, b, x: split(a, b, (x, controls)), state, state, projected)
-        along, through, below = jax.vmap(pull_back)(parts.values)
-        total, carry, gates = (Scaled(along[k], parts.exponent[k]) for k in range(3))
-        crossed = Scaled(through[0], total.exponent)
-        earlier = add(total, crossed), scaled(*carry), add(gates, crossed)
-        return earlier, (norm(parts), Scaled(jnp.concatenate([x[0] for x in below], -1), total.exponent))
-
-    start = scaled(final), scaled(final), scaled(jnp.zeros_like(final))
-    return lax.scan(step, start, (inputs, before, entering), reverse=True)[1]
+def _zeros_like(gradient: Any) -> Any:
+    return map_scaled(lambda x: scaled(jnp.zeros_like(x.values)), gradient)
 
 
 @jax.jit
-def _entering(layer: list[Pass], above: list[tuple[Scaled, Array]]) -> list[Scaled]:
-    """The gradient by each direction's outputs: from the loss, and from the projections of the layer above."""
-    sent = [Scaled(jnp.matmul(x.values, w.T, precision=lax.Precision.HIGHEST), x.exponent) for x, w in above]
-    shares = [[Scaled(part, x.exponent) for part in jnp.split(x.values, len(layer), -1)] for x in sent]
-    return [
-        add(scaled(ran.from_outputs), *flipped([share[k] for share in shares], ran.reverse))
-        for k, ran in enumerate(layer)
-    ]
+def _entering(gradient: Results) -> _Parts:
+    """A gradient that is new to a layer has crossed none of its matrices."""
+    return _Parts(gradient, gradient, _zeros_like(gradient))
+
+
+_scale = jax.jit(functools.partial(jax.tree.map, scaled))
+_sum = jax.jit(functools.partial(map_scaled, add))
+
+
+@functools.partial(jax.jit, static_argnames=("function", "by_weights"))
+def _backward(trajectory: Trajectory, arriving: _Parts, function: StepFunction, by_weights: bool) -> tuple[Any, _Parts]:
+    """Takes the gradient by a call's `Results` back through its steps.
+
+    Returns the norms `[T, 3, B]` of a `Flow`, and the gradient by the call's `Operands`, with None for what has none.
+    """
+    transition, (_, rows, size) = trajectory.transition, trajectory.before.shape
+
+    def one_step(later: tuple[_Parts, Any], now: Any) -> tuple[Any, Any]:
+        (by_state, weights), ((projected, controls), state, by_output) = later, now
+
+        def with_output(gradient: Scaled, output: Scaled) -> Scaled:
+            values = jnp.pad(jnp.where(controls.mask, output.values, 0), [(0, 0), (0, size - transition.sizes[0])])
+            return add(gradient, Scaled(values, output.exponent))
+
+        def split(carried: Array, gated: Array, projected: Any) -> Array:
+            return split_paths(function, transition, carried, gated, (projected, controls))
+
+        parts = jax.tree.map(lambda *x: jnp.stack(x), *map(with_output, by_state, by_output))
+        along, across, below = jax.vmap(jax.vjp(split, state, state, projected)[1])(parts.values)
+        total, carry, gates = (Scaled(along[k], parts.exponent[k]) for k in range(3))
+        crossed = Scaled(across[0], total.exponent)
+        by_inputs = jax.tree.map(lambda x: Scaled(x[0].reshape(rows, -1), total.exponent), below)
+        if by_weights:
+            _, pull_back = jax.vjp(lambda weights: function(weights, state, (projected, controls)), transition)
+            weights = jax.tree.map(jnp.add, weights, *pull_back(unscaled(parts)[0]))
+        return (_Parts(add(total, crossed), scaled(*carry), add(gates, crossed)), weights), (norm(parts), by_inputs)
+
+    outputs, final = (_Parts(*each) for each in zip(*arriving, strict=True))
+    start = final, jax.tree.map(jnp.zeros_like, transition) if by_weights else None
+    steps = trajectory.inputs, trajectory.before, outputs
+    (by_initial, weights), (norms, by_inputs) = lax.scan(one_step, start, steps, reverse=True)
+    weights = jax.tree.map(lambda x: scaled(x.ravel()), weights)
+    crossed = Operands(_zeros_like(weights), (_zeros_like(by_inputs), None), by_initial.gates)
+    total, carry = (Operands(weights, (by_inputs, None), initial) for initial in by_initial[:2])
+    return norms, _Parts(total, carry, crossed)
+
+
+@functools.partial(jax.jit, static_argnames=("graph", "number"))
+def _to_sources(
+    graph: Graph, number: int, arguments: list[Array], results: dict[int, Results], gradient: Operands
+) -> dict[int, Results]:
+    """Takes the gradient by the operands of one call back to the `results` of those that feed it."""
+
+    def operands(results: dict[int, Results]) -> Operands:
+        given = graph.operands(number, arguments, results)
+        return map_scaled(lambda like, x: x.reshape(like.values.shape), gradient, _only(given, gradient))
+
+    _, pull_back = jax.vjp(operands, results)
+    return through(lambda plain: pull_back(plain)[0], gradient)
+
+
+def _only(operands: Operands, gradient: Operands) -> Any:
+    """Those of the operands that have a gradient."""
+    weights = None if gradient.transition is None else operands.transition
+    return operands._replace(transition=weights, inputs=(operands.inputs[0], None))  # type: ignore[arg-type]
+
+
+def _log_norms(recording: Recording, function: StepFunction, first: int) -> dict[int, np.ndarray]:
+    """The natural logarithms `[T, 3, B]` of each call's `Flow`, from the last call back to the `first`."""
+    graph, found = recording.graph, {}
+    arriving = [_entering(_scale(gradient)) for gradient in recording.from_loss]
+    previous = {later: earlier for calls in recording.layers.values() for earlier, later in itertools.pairwise(calls)}
+    for number in reversed(range(first, len(graph.calls))):
+        by_weights = graph.has_generated_weights(number)
+        norms, leaving = _backward(recording.trajectories[number], arriving[number], function, by_weights)
+        found[number] = natural_log(norms)
+        sources = {k: recording.results[k] for k in graph.sources(number)}
+        if max(sources, default=-1) < first:
+            continue
+        send = functools.partial(_to_sources, graph, number, recording.arguments, sources)
+        for k, total in send(leaving.total).items():
+            # From one chunk of a layer to the one before, each part stays what it was.
+            continued = previous.get(number) == k
+            parts = _Parts(total, send(leaving.carry)[k], send(leaving.gates)[k]) if continued else _entering(total)
+            arriving[k] = _sum(arriving[k], parts)
+    return found
 
 
 def _mean_by_lag(log_norms: np.ndarray, real: np.ndarray) -> np.ndarray:
@@ -107,27 +131,22 @@ def _mean_by_lag(log_norms: np.ndarray, real: np.ndarray) -> np.ndarray:
         return ((np.logaddexp.reduce(by_lag) - np.log(len(rows))) / np.log(10)).T
 
 
-def _log10_norms(recording: Recording, unsaturate: bool) -> dict[str, np.ndarray]:
-    found: dict[str, np.ndarray] = {}
-    above: list[tuple[Scaled, Array]] = []
-    for layer in reversed(recording):
-        entering, above = _entering(layer, above), []
-        for ran, entered in zip(layer, entering, strict=True):
-            norms, below = _backward(ran.transition, ran.inputs, ran.before, entered, ran.from_final, unsaturate)
-            found[ran.name] = _mean_by_lag(natural_log(norms), ran.real)
-            if layer is not recording[0]:
-                above.append((flipped(below, ran.reverse), ran.input_matrix))
+def _log10_norms(recording: Recording, function: StepFunction, layers: Sequence[str]) -> dict[str, np.ndarray]:
+    by_call, found = _log_norms(recording, function, min(recording.layers[name][0] for name in layers)), {}
+    for name in layers:
+        calls = recording.layers[name]
+        real = np.concatenate([recording.trajectories[k].real for k in calls])
+        if not real.any():
+            raise UserError(f"There is nothing to probe in {name}: every sequence is empty.")
+        found[name] = _mean_by_lag(np.concatenate([by_call[k] for k in calls]), real)
     return found
 
 
-def gradient_by_lag(recording: Recording) -> dict[str, Flow]:
-    """The `Flow` of each direction of each layer. Lag 0 is the last step that it took."""
-    found = _log10_norms(recording, unsaturate=False)
+def gradient_by_lag(recording: Recording, layers: Sequence[str] = ()) -> dict[str, Flow]:
+    """The `Flow` of these `layers`, by default all. Lag 0 is the last step that a layer took."""
+    layers = layers or list(recording.layers)
+    found = _log10_norms(recording, step, layers)
     # No gradient has crossed a gate by lag 0. Any other zero is checked.
     doubtful = any(np.isneginf(x[:, 1:]).any() for x in found.values())
-    smooth = _log10_norms(recording, unsaturate=True) if doubtful else found
-    return {
-        ran.name: Flow(*map(Curve, found[ran.name], np.isneginf(found[ran.name]) & ~np.isneginf(smooth[ran.name])))
-        for layer in recording
-        for ran in layer
-    }
+    smooth = _log10_norms(recording, unsaturated_step, layers) if doubtful else found
+    return {name: Flow(*map(Curve, x, np.isneginf(x) & ~np.isneginf(smooth[name]))) for name, x in found.items()}

@@ -1,6 +1,7 @@
 """How a layer stretches and shrinks changes of its state: singular values and Lyapunov exponents."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +11,16 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from gru_research.probes.recording import Pass, Transition
+from gru_research.probes.recording import Trajectory
+from gru_research.probes.transition import Transition
 
 # Rounding in a float64 product hides singular values that are smaller than the largest by more than this.
 _RESOLUTION = 1e-12
 _SEQUENCES = 4
+# Each step of the product costs the cube of the state's size.
+_LARGEST_STATE = 2048
+
+_log = logging.getLogger(__name__)
 
 
 def _push(transition: Transition, x: Any, state: Array, directions: Float[Array, "K B N"]) -> Float[Array, "K B N"]:
@@ -36,18 +42,21 @@ def _log10_singular_values(matrix: np.ndarray) -> np.ndarray:
         return np.where(values >= _RESOLUTION * values[0], np.log10(values), np.nan)
 
 
-def singular_values(ran: Pass, steps: Sequence[int]) -> dict[int, np.ndarray]:
+def singular_values(trajectory: Trajectory, steps: Sequence[int]) -> dict[int, np.ndarray]:
     """For each k in `steps`, log10 of the singular values of the Jacobian over the longest sequence's last k steps.
 
     They fall from the largest. NaN stands for one under 1e-12 of the largest. A k beyond the sequence is cut to it.
     """
-    row = ran.real.sum(0).argmax()
-    times = np.flatnonzero(ran.real[:, row])[::-1][: max(steps, default=0)]
-    inputs, before = jax.tree.map(lambda x: np.asarray(x)[times, row : row + 1], (ran.inputs, ran.before))
+    if steps and (size := trajectory.before.shape[-1]) > _LARGEST_STATE:
+        _log.info(f"A state of {size:,} numbers gets no singular values: the limit is {_LARGEST_STATE:,}.")
+        return {}
+    row = trajectory.real.sum(0).argmax()
+    times = np.flatnonzero(trajectory.real[:, row])[::-1][: max(steps, default=0)]
+    inputs, before = jax.tree.map(lambda x: np.asarray(x)[times, row : row + 1], (trajectory.inputs, trajectory.before))
     product, log10_scale, found = np.eye(before.shape[-1]), 0.0, {}
     for k, state in enumerate(before):
         x = jax.tree.map(lambda x, k=k: x[k], inputs)
-        product = np.asarray(_transposed_jacobian(ran.transition, x, state), np.float64) @ product
+        product = np.asarray(_transposed_jacobian(trajectory.transition, x, state), np.float64) @ product
         if 0 < (peak := np.abs(product).max()) < np.inf:
             product, log10_scale = product / peak, log10_scale + np.log10(peak)
         if k + 1 in steps or k + 1 == len(times):
@@ -65,15 +74,18 @@ def _stretches(transition: Transition, inputs: Any, before: Array, count: int) -
     return lax.scan(step, jnp.asarray(start, jnp.float32), (inputs, before))[1]
 
 
-def lyapunov_exponents(ran: Pass, count: int) -> np.ndarray:
+def lyapunov_exponents(trajectory: Trajectory, count: int) -> np.ndarray:
     """The `count` largest exponents, in nats a step, by repeated QR decomposition along the longest sequences.
 
     The first fifth of each sequence only turns the basis towards the leading directions, and is not counted.
     """
     if count < 1:
         return np.zeros(0)
-    rows = np.argsort(-ran.real.sum(0), kind="stable")[:_SEQUENCES]
-    inputs, before, real = jax.tree.map(lambda x: np.asarray(x)[:, rows], (ran.inputs, ran.before, ran.real))
-    stretches = np.asarray(_stretches(ran.transition, inputs, before, min(count, before.shape[-1])), np.float64)
+    trajectory = trajectory.without_resets()
+    rows = np.argsort(-trajectory.real.sum(0), kind="stable")[:_SEQUENCES]
+    inputs, before, real = jax.tree.map(
+        lambda x: np.asarray(x)[:, rows], (trajectory.inputs, trajectory.before, trajectory.real)
+    )
+    stretches = np.asarray(_stretches(trajectory.transition, inputs, before, min(count, before.shape[-1])), np.float64)
     with np.errstate(divide="ignore"):
         return -np.sort(-np.log(stretches[real & (real.cumsum(0) > real.sum(0) // 5)]).mean(0))

@@ -1,7 +1,6 @@
 """A run's findings as text and as files of plots."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -9,8 +8,9 @@ import numpy as np
 
 from gru_research.core.files import write_whole
 from gru_research.core.text import PathLike
+from gru_research.probes.curves import Curve
 from gru_research.probes.findings import LayerFindings
-from gru_research.probes.gradient import Curve
+from gru_research.probes.options import file_suffix
 from gru_research.probes.runs import RunFindings
 from gru_research.training.directory import RunDirectory
 
@@ -35,6 +35,8 @@ def _gradient_table(findings: RunFindings) -> Iterator[str]:
     flow, last = findings.gradient, len(findings.gradient.total.log10) - 1
     lags = sorted({0, last, *(k * 10**p for p in range(len(str(last))) for k in (1, 2, 5) if k * 10**p < last)})
     curves = {"total": flow.total, "carry": flow.carry, "gates": flow.gates}
+    if not findings.layers[findings.top].has_carry:
+        curves = {"total": flow.total}
     if 0 in findings.history:
         curves["at step 0"] = findings.history[0].gradient
     if findings.with_attention:
@@ -45,14 +47,18 @@ def _gradient_table(findings: RunFindings) -> Iterator[str]:
         yield "  " + "  ".join(text.rjust(width) for text, width in zip(row, widths, strict=True))
 
 
-def _layer_lines(found: LayerFindings) -> Iterator[str]:
+def layer_lines(found: LayerFindings) -> Iterator[str]:
+    """The main figures of one layer."""
     for k, values in found.log10_singular_values.items():
         smallest = "under 1e-12 of that" if np.isnan(values[-1]) else _power(values[-1])
         yield f"singular values over {k} step{'s' * (k > 1)}: from {_power(values[0])} down to {smallest}"
     if len(found.lyapunov_exponents):
         yield f"largest Lyapunov exponent: {found.lyapunov_exponents[0]:.3g} nats a step"
-    median, longest = np.quantile(found.half_life, [0.5, 1], method="lower")
-    yield f"half-life in steps: median {median:.3g}, longest {longest:.3g}"
+    if found.has_carry:
+        median, longest = np.quantile(found.half_life, [0.5, 1], method="lower")
+        yield f"half-life in steps: median {median:.3g}, longest {longest:.3g}"
+    else:
+        yield "no carry, and so no half-life: every path from one state to the next crosses a learned matrix"
     for tap, seen in found.taps.items():
         ends = zip(seen.saturated or (), ("under", "over"), seen.thresholds or (), strict=False)
         yield f"{tap}: mean {seen.mean:.3g}" + "".join(f", {share:.0%} {side} {edge}" for share, side, edge in ends)
@@ -67,7 +73,7 @@ def summary(findings: RunFindings) -> str:
         *_gradient_table(findings),
     ]
     for name, found in findings.layers.items():
-        lines += [f"\n{name}", *(f"  {line}" for line in _layer_lines(found))]
+        lines += [f"\n{name}", *(f"  {line}" for line in layer_lines(found))]
     return "\n".join(lines)
 
 
@@ -88,7 +94,9 @@ def save_plots(findings: RunFindings, folder: PathLike, kind: str = "png") -> li
 
     Names tell of surgery and other changes, so that such plots stand beside the plain ones.
     """
-    from gru_research.probes import plots  # matplotlib is slow to import.
+    # matplotlib is slow to import.
+    from gru_research.core.figures import render
+    from gru_research.probes import plots
 
     path, layers, title = RunDirectory(folder).path, findings.layers, findings.title
     path.mkdir(parents=True, exist_ok=True)
@@ -98,11 +106,12 @@ def save_plots(findings: RunFindings, folder: PathLike, kind: str = "png") -> li
         ("jacobian", kind): plots.jacobian_figure(layers, title),
         ("gates", kind): plots.gates_figure(layers, title),
     }
-    for each in dict.fromkeys([kind, "svg"] if findings.words else [kind]) if layers[findings.top].taps else ():
+    for each in (
+        dict.fromkeys([kind, "svg"] if findings.words else [kind]) if any(x.taps for x in layers.values()) else ()
+    ):
         figures["heat_map", each] = plots.sequence_figure(layers, title, findings.words, any_script=each == "svg")
-    changes = [findings.parameters] * (findings.parameters != "best") + findings.changes
-    suffix = "".join("-" + re.sub(r"[^\w.-]+", "_", change) for change in changes)[:150]
+    suffix = file_suffix(findings.parameters, findings.changes)
     names = [f"{name}{suffix}.{each}" for name, each in figures]
     for name, ((_, each), figure) in zip(names, figures.items(), strict=True):
-        write_whole(path / name, plots.render(figure, each))
+        write_whole(path / name, render(figure, each))
     return names

@@ -1,59 +1,22 @@
 """Figures of findings. Each takes layers by name, and gives them a row each."""
 
-import contextlib
-import io
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gru_research.core.arguments import checked
-from gru_research.core.errors import UserError
+from gru_research.core.figures import drawable, grid
+from gru_research.probes.curves import Curve, Flow
 from gru_research.probes.findings import LayerFindings
-from gru_research.probes.gradient import Curve, Flow
 
 Layers = Mapping[str, LayerFindings]
 
 _MOST_WORDS = 80
 _GAPS = {"zero": "exactly 0", "underflow": "underflows", "not_finite": "not finite"}
-_CHINESE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei", "Hiragino Sans GB", "Microsoft YaHei")
-_STYLE: Any = {
-    "font.family": ["sans-serif", *(name for name in _CHINESE_FONTS if name in font_manager.get_font_names())],
-    # Names and words come from users, and a dollar sign in them is no formula.
-    "text.parse_math": False,
-    "svg.fonttype": "none",
-    "font.size": 9,
-    "legend.fontsize": 8,
-    "legend.edgecolor": "none",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-}
-
-
-@contextlib.contextmanager
-def grid(rows: int, columns: int, title: str, size: tuple[float, float] = (4.2, 3.0)) -> Iterator[tuple[Figure, Any]]:
-    """A figure and its `[rows, columns]` axes, each of `size` inches, to be drawn on inside the block."""
-    if not rows or not columns:
-        raise UserError("There are no layers to draw.")
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(max(size[0] * columns, 6), size[1] * rows + 0.3), layout="constrained")
-        figure.suptitle(title)
-        yield figure, figure.subplots(rows, columns, squeeze=False)
-
-
-def render(figure: Figure, kind: str) -> bytes:
-    """The content of a "png", "pdf" or "svg" file."""
-    content = io.BytesIO()
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        # An SVG holds its words as text, which the viewer draws with fonts of its own.
-        warnings.filterwarnings("ignore" if kind == "svg" else "default", "Glyph .* missing from")
-        figure.savefig(content, format=kind, dpi=110)
-    return content.getvalue()
 
 
 def draw_curve(axes: Axes, curve: Curve, label: str, **style: Any) -> None:
@@ -90,9 +53,10 @@ def gradient_figure(layers: Layers, title: str = "", with_attention: Mapping[str
             if with_attention:
                 draw_curve(whole, with_attention[name].total, "with attention", color="C2")
             draw_curve(parts, found.gradient.total, "total", color="black", alpha=0.3, linewidth=4)
-            draw_curve(parts, found.gradient.carry, "along the carry")
-            draw_curve(parts, found.gradient.gates, "through the gates")
-            for axes, heading in ((whole, name), (parts, f"{name}, by path")):
+            if found.has_carry:
+                draw_curve(parts, found.gradient.carry, "along the carry")
+                draw_curve(parts, found.gradient.gates, "through the gates")
+            for axes, heading in ((whole, name), (parts, f"{name}, {'by path' if found.has_carry else 'no carry'}")):
                 keep_flat_curves_flat(axes)
                 axes.set_title(heading)
                 axes.legend()
@@ -133,41 +97,41 @@ def jacobian_figure(layers: Layers, title: str = "") -> Figure:
     return figure
 
 
+def _draw_half_lives(axes: Axes, found: LayerFindings) -> None:
+    if not found.has_carry:
+        axes.text(0.5, 0.5, "no carry,\nand so no half-life", ha="center", va="center")
+        axes.set_axis_off()
+        return
+    finite = found.half_life[np.isfinite(found.half_life) & (found.half_life > 0)]
+    axes.plot(np.log10(np.sort(finite)), ".", markersize=3)
+    counts = {"are 0": (found.half_life == 0).sum(), "are infinite": np.isposinf(found.half_life).sum()}
+    notes = "".join(f"; {count} {words}" for words, count in counts.items() if count)
+    axes.set(title="half-life", xlabel=f"units, sorted{notes}", ylabel="log10 of steps")
+
+
 @checked
 def gates_figure(layers: Layers, title: str = "") -> Figure:
     """A histogram of each tap, and the units' half-lives."""
     taps = max((len(found.taps) for found in layers.values()), default=0)
     with grid(len(layers), 1 + taps, title, (2.6, 2.3)) as (figure, rows):
         for (*histograms, last), (name, found) in zip(rows, layers.items(), strict=True):
-            for axes, (tap, seen) in zip(histograms, found.taps.items(), strict=True):
+            for axes, (tap, seen) in zip(histograms, found.taps.items(), strict=False):
                 axes.stairs(seen.shares, seen.edges, fill=True)
                 saturated = f": {sum(seen.saturated):.0%} saturated" if seen.saturated else ""
                 axes.set(title=tap + saturated, xlabel="value")
-            finite = found.half_life[np.isfinite(found.half_life) & (found.half_life > 0)]
-            last.plot(np.log10(np.sort(finite)), ".", markersize=3)
-            counts = {"are 0": (found.half_life == 0).sum(), "are infinite": np.isposinf(found.half_life).sum()}
-            notes = "".join(f"; {count} {words}" for words, count in counts.items() if count)
-            last.set(title="half-life", xlabel=f"units, sorted{notes}", ylabel="log10 of steps")
+            for axes in histograms[len(found.taps) :]:
+                axes.set_axis_off()
+            _draw_half_lives(last, found)
             if histograms:
                 histograms[0].set_ylabel(f"{name}\nshare of values")
     return figure
 
 
-def _drawable(words: Sequence[str]) -> list[str]:
-    """A word that matplotlib's fonts lack would be drawn as boxes, so its position stands in for it."""
-    families = _STYLE["font.family"]
-    fonts = [
-        font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[name]))) for name in families
-    ]
-    known = {chr(code) for font in fonts for code in font.get_charmap()}
-    return [word if known.issuperset(word) else f"#{k}" for k, word in enumerate(words, 1)]
-
-
 @checked
 def sequence_figure(layers: Layers, title: str = "", words: Sequence[str] = (), any_script: bool = False) -> Figure:
     """A heat map of each tap over the first sequence. `any_script` suits an SVG, whose viewer has its own fonts."""
-    labels = [] if len(words) > _MOST_WORDS else list(words) if any_script else _drawable(words)
-    taps = max(len(next(iter(layers.values())).taps), 1)
+    labels = [] if len(words) > _MOST_WORDS else list(words) if any_script else drawable(words)
+    taps = max([1, *(len(found.taps) for found in layers.values())])
     with grid(taps, len(layers), title, (max(5.0, 0.2 * len(labels)), 1.9)) as (figure, rows):
         for column, (name, found) in zip(rows.T, layers.items(), strict=True):
             # One order of units in every map: from the longest memory to the shortest.

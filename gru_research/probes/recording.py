@@ -1,8 +1,9 @@
 """One pass through a model, kept in the form that every probe reads."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,86 +12,117 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from gru_research.cells.definition import Cell
-from gru_research.cells.gates import Gates
-from gru_research.cells.parameters import CellParams, check_params, join
-from gru_research.core.arguments import checked, conform, describe
+from gru_research.core.arguments import checked, describe
 from gru_research.core.errors import UserError
 from gru_research.models.recurrent import Runner
-from gru_research.recurrence.step import Inputs, Loop, Observer, Unrolled, advance_joined
-
-
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["recurrent", "vectors"], meta_fields=["cell"])
-@dataclasses.dataclass(frozen=True)
-class Transition:
-    """A cell with its weights: the map from one `[B, N]` state to the next."""
-
-    cell: Cell
-    recurrent: tuple[Array, ...]
-    vectors: dict[str, Array]
-
-    def __call__(self, state: Float[Array, "B N"], x: Inputs, observe: Observer = Gates.observe) -> Array:
-        def product(k: int, operand: Array) -> Array:
-            return jnp.matmul(operand, self.recurrent[k], precision=lax.Precision.HIGHEST)
-
-        states = tuple(jnp.split(state, len(self.cell.state), axis=-1))
-        return jnp.concatenate(advance_joined(self.cell, states, x[0], product, self.vectors, x[1], observe)[0], -1)
+from gru_research.probes.graph import Graph, Operands, Results, mark_layer, trace
+from gru_research.probes.transition import Transition
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["transition", "inputs", "before", "taps", "input_matrix", "from_outputs", "from_final"],
-    meta_fields=["name", "reverse"],
+    jax.tree_util.register_dataclass, data_fields=["transition", "inputs", "before", "taps"], meta_fields=["reverse"]
 )
 @dataclasses.dataclass(frozen=True)
-class Pass:
+class Trajectory:
     """One direction of one layer on a batch. Time runs in the order in which it read its input.
 
     Attributes:
         inputs: What each step was given. The mask is never None.
         before: The state before each step.
-        taps: The value of each tap at each step.
-        input_matrix: The joined input weights, through which gradients reach the layer below.
-        from_outputs: The loss's gradient by this layer's outputs, other than through a recurrent layer.
-        from_final: The same, by its final state.
+        taps: Each tap's name, in the cell's order, with its flattened values `[T, B, _]`.
     """
 
-    name: str
     reverse: bool
     transition: Transition
     inputs: Any
     before: Float[Array, "T B N"]
-    taps: dict[str, Array]
-    input_matrix: Float[Array, "D P"]
-    from_outputs: Float[Array, "T B H"]
-    from_final: Float[Array, "B N"]
+    taps: collections.OrderedDict[str, Array]
 
     @property
     def real(self) -> np.ndarray:
         """`[T, B]`: which steps are not padding."""
         return np.asarray(self.inputs[1].mask)[..., 0]
 
+    def without_resets(self) -> "Trajectory":
+        """With each step that starts a packed sequence masked. It forgets by command, and tells nothing of the cell."""
+        projected, controls = self.inputs
+        if controls.resets is None:
+            return self
+        mask = np.asarray(controls.mask) & ~np.asarray(controls.resets)
+        return dataclasses.replace(self, inputs=(projected, controls._replace(mask=mask, resets=None)))
 
-# For each layer from the lowest, its directions.
-Recording = list[list[Pass]]
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["arguments", "trajectories", "results", "from_loss"],
+    meta_fields=["graph"],
+)
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """What went on in each call of a recurrent layer, in the order of `graph.calls`.
+
+    Attributes:
+        arguments: Those of the graph.
+        from_loss: The loss's gradient by each call's results, other than through a later call.
+    """
+
+    graph: Graph
+    arguments: list[Array]
+    trajectories: list[Trajectory]
+    results: list[Results]
+    from_loss: list[Results]
+
+    @functools.cached_property
+    def layers(self) -> dict[str, list[int]]:
+        """The numbers of the calls that make up each layer, by name.
+
+        A call that goes on from the final state of another, with the same weights, belongs to the same layer: the
+        sequence came in chunks. Any other call of the same name is a layer of its own, with `#2` after its name.
+        """
+        several = len({call.module for call in self.graph.calls}) > 1
+        layers, counts = dict[str, list[int]](), collections.Counter[str]()
+        for number, call in enumerate(self.graph.calls):
+            if earlier := next((calls for calls in layers.values() if self._continues(calls[-1], number)), None):
+                earlier.append(number)
+                continue
+            name = f"{call.module}/{call.name}" if several else call.name
+            counts[name] += 1
+            layers[name if counts[name] == 1 else f"{name}#{counts[name]}"] = [number]
+        return layers
+
+    def _continues(self, earlier: int, later: int) -> bool:
+        if self.graph.calls[earlier] != self.graph.calls[later]:
+            return False
+        ended = jax.tree.leaves((self.results[earlier].final, self.trajectories[earlier].transition))
+        started = jax.tree.leaves((self.trajectories[later].before[0], self.trajectories[later].transition))
+        return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(ended, started, strict=True))
+
+    @property
+    def top(self) -> str:
+        """The name of the last layer that read forward."""
+        return max(self.layers, key=lambda name: [(not self.graph.calls[k].reverse, k) for k in self.layers[name]][-1])
+
+    def trajectory(self, layer: str) -> Trajectory:
+        """That of a layer, with its chunks joined."""
+        first, *later = chunks = [self.trajectories[number] for number in self.layers[layer]]
+        if not later:
+            return first
+        joined = jax.tree.map(lambda *x: np.concatenate(x), *((each.inputs, each.before, each.taps) for each in chunks))
+        return Trajectory(first.reverse, first.transition, *joined)
+
+    def without_outputs(self) -> "Recording":
+        """With the loss's gradient arriving by the final states alone, as in an encoder without attention."""
+        from_loss = [Results(np.zeros_like(outputs), final) for outputs, final in self.from_loss]
+        return dataclasses.replace(self, from_loss=from_loss)
 
 
-def flipped(tree: Any, reverse: bool) -> Any:
-    """Goes between the order of the input and the order of reading."""
-    return jax.tree.map(lambda x: x[::-1], tree) if reverse else tree
-
-
-def _run(name: str, cell: Cell, loop: Loop, reverse: bool, params: CellParams) -> tuple[Pass, Unrolled]:
-    loop = jax.tree.map(lambda x: x if x.dtype == bool else x.astype(jnp.float32), loop)
-    (steps, rows, _), units = loop.projected.shape, loop.shape[1]
-    mask = jnp.ones((steps, rows, 1), bool) if loop.controls.mask is None else loop.controls.mask
-    # At full size, so that a probe can pick out steps and sequences.
-    controls = jax.tree.map(lambda x: jnp.broadcast_to(x, (steps, rows, x.shape[2])), loop.controls._replace(mask=mask))
-    inputs = flipped((loop.inputs()[0], controls), reverse)
-    transition = Transition(cell, loop.recurrent, loop.vectors)
+@functools.partial(jax.jit, static_argnames="reverse")
+def _unroll(operands: Operands, reverse: bool) -> tuple[Trajectory, Results]:
+    transition, inputs, initial = operands
+    rows = len(initial)
 
     def step(state: Array, x: Any) -> tuple[Array, Any]:
-        taps = {}
+        taps = collections.OrderedDict[str, Array]()
 
         def observe(name: str, value: Array, is_gate: bool) -> Array:
             # A tap may hold one value for all rows, as a learned leak does.
@@ -99,53 +131,46 @@ def _run(name: str, cell: Cell, loop: Loop, reverse: bool, params: CellParams) -
             return value
 
         new = transition(state, x, observe)
-        return new, (state, jnp.where(x[1].mask, new[:, :units], 0), taps)
+        return new, (state, jnp.where(x[1].mask, new[:, : transition.sizes[0]], 0), taps)
 
-    final, (before, outputs, taps) = lax.scan(step, jnp.concatenate(loop.initial, -1), inputs)
-    matrix = join(params["input"], cell.layout.inputs).astype(jnp.float32)
-    ran = Pass(name, reverse, transition, inputs, before, taps, matrix, jnp.zeros_like(outputs), jnp.zeros_like(final))
-    return ran, Unrolled(flipped(outputs, reverse), tuple(jnp.split(final, len(cell.state), axis=-1)))
+    final, (before, outputs, taps) = lax.scan(step, initial, inputs)
+    return Trajectory(reverse, transition, inputs, before, taps), Results(outputs, final)
+
+
+@functools.partial(jax.jit, static_argnames="graph")
+def _forward(graph: Graph, arguments: list[Array]) -> tuple[Any, list[Trajectory], list[Results], list[Results]]:
+    trajectories, results = [], dict[int, Results]()
+    for number, call in enumerate(graph.calls):
+        trajectory, results[number] = _unroll(graph.operands(number, arguments, results), call.reverse)
+        trajectories.append(trajectory)
+    # Autodiff would underflow inside a layer, so it is asked only for the gradient that arrives there.
+    output, from_loss = jax.value_and_grad(functools.partial(graph.output, arguments), has_aux=True)(results)
+    return output, trajectories, list(results.values()), list(from_loss.values())
+
+
+def record_graph(graph: Graph, arguments: list[Array]) -> tuple[tuple[Array, Any], Recording]:
+    """Runs the graph of a function that returns a loss and one more thing. Returns those, and the recording."""
+    output, *recorded = _forward(graph, arguments)
+    return output, Recording(graph, arguments, *recorded)
 
 
 @checked
-def record(loss: Callable[[Runner], Array], params: Callable[[str], CellParams]) -> tuple[Array, Recording]:
-    """The loss, and what went on in one stack of recurrent layers. It can be compiled.
+def record(loss: Callable[[Runner], Array], params: Any = None) -> tuple[Array, Recording]:
+    """The loss, and what went on in each recurrent layer. It can be compiled.
 
     Args:
-        loss: Computes the loss, passing its argument to the stack as `runner`.
-        params: The parameters of a direction of a layer, by name, as `Recurrent.params` gives them.
+        loss: Computes the loss, passing its argument as `runner` to each `Recurrent` that is to be probed.
+        params: Not needed: the weights are those that the layers ran with.
     """
-    layers: Recording = []
-    results: dict[str, Unrolled] = {}
 
-    def runner(names: Sequence[str], cell: Cell, loops: Sequence[Loop], reverse: Sequence[bool]) -> list[Unrolled]:
-        layers.append([])
-        for name, loop, back in zip(names, loops, reverse, strict=True):
-            weights = check_params(cell, conform(params(name), CellParams, f"params({name!r})"))
-            ran, results[name] = _run(name, cell, loop, back, weights)
-            layers[-1].append(ran)
-        return [results[name] for name in names]
+    def traced() -> tuple[Array, None]:
+        value = loss(mark_layer)
+        if not isinstance(value, Array) or value.ndim or not jnp.issubdtype(value.dtype, jnp.floating):
+            raise UserError(f"loss must return one floating-point number as a JAX array, not {describe(value)}.")
+        return value, None
 
-    # Autodiff would underflow inside the stack, so it is asked only for the gradient that arrives at the stack.
-    value = loss(runner)
-    if not layers:
+    graph, arguments = trace(traced)
+    if not graph.calls:
         raise UserError("loss never used its argument. Pass it on, as in `lambda runner: stack(x, runner=runner)...`.")
-    if not isinstance(value, Array) or value.ndim or not jnp.issubdtype(value.dtype, jnp.floating):
-        raise UserError(f"loss must return one floating-point number as a JAX array, not {describe(value)}.")
-    value, arriving = jax.value_and_grad(lambda given: loss(lambda names, *_: [given[name] for name in names]))(results)
-
-    def completed(ran: Pass) -> Pass:
-        outputs, state = arriving[ran.name]
-        return dataclasses.replace(
-            ran, from_outputs=flipped(outputs, ran.reverse), from_final=jnp.concatenate(state, -1)
-        )
-
-    return value, [[completed(ran) for ran in layer] for layer in layers]
-
-
-def without_outputs(recording: Recording) -> Recording:
-    """The recording with gradients that arrive by the final states alone, as in an encoder without attention."""
-    return [
-        [dataclasses.replace(ran, from_outputs=jnp.zeros_like(ran.from_outputs)) for ran in layer]
-        for layer in recording
-    ]
+    (value, _), recording = record_graph(graph, arguments)
+    return value, recording

@@ -3,21 +3,24 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from gru_research.cells.catalogue import load_cells
 from gru_research.core import fingerprints
-from gru_research.core.arguments import Count, Sentence, Size, checked
+from gru_research.core.arguments import checked
 from gru_research.core.errors import UserError
 from gru_research.core.runtime import explaining_memory
 from gru_research.core.text import PathLike
-from gru_research.probes.findings import EXPONENTS, JACOBIAN_STEPS, LayerFindings, examine, plain
-from gru_research.probes.gradient import Flow
-from gru_research.probes.history import Snapshot, read_history
-from gru_research.probes.model import PORTABLE, SEQUENCES, Subject, gradients
+from gru_research.probes.curves import Flow, Snapshot, plain
+from gru_research.probes.findings import LayerFindings, examine
+from gru_research.probes.gradient import gradient_by_lag
+from gru_research.probes.history import take_snapshot
+from gru_research.probes.model import PORTABLE, ProbedModel
+from gru_research.probes.options import SEQUENCES, NothingToProbe, ProbeOptions
+from gru_research.probes.stored import read_history
+from gru_research.training.directory import RunDirectory
 from gru_research.training.fine_tuning import origin_fingerprint
-from gru_research.training.loading import Parameters, StoredRun
+from gru_research.training.loading import StoredRun
 
 _log = logging.getLogger(__name__)
 
@@ -72,61 +75,66 @@ class RunFindings:
 
 
 @checked
-def probe(
-    workdir: PathLike,
-    *,
-    cells: PathLike | None = None,
-    parameters: Literal[Parameters, "initial"] = "best",
-    clamp: Mapping[str, float] | None = None,
-    stop_gradient: str | Sequence[str] = (),
-    pairs: Sequence[tuple[Sentence, Sentence]] | None = None,
-    sequences: Size = SEQUENCES,
-    length: int | None = None,
-    jacobian_steps: Sequence[int] = JACOBIAN_STEPS,
-    exponents: Count = EXPONENTS,
-) -> RunFindings:
+def probe(workdir: PathLike, *, cells: PathLike | None = None, **options: Any) -> RunFindings:
     """Runs every probe on a run. Nothing is written.
 
     Args:
         workdir: The run.
-        cells: The file that defines the run's own cell, unless it is defined already.
-        parameters: "best", "last", "averaged", or "initial".
-        clamp: Taps to hold at constants, in the probed layers only.
-        stop_gradient: Taps whose gradient to stop there.
-        pairs: Sources with their translations, instead of the validation set.
-        sequences: How many of the longest sequences to use, up to half of them.
-        length: A `data.length` other than that of training.
-        jacobian_steps: The numbers of steps over which to take singular values.
-        exponents: How many Lyapunov exponents to find.
+        cells: The file that defines the run's own cell and task, unless they are defined already.
+        **options: `parameters`, `clamp`, `stop_gradient`, `pairs`, `sequences`, `length`, `jacobian_steps` and
+            `exponents`, as `ProbeOptions` describes them.
     """
-    clamp, cuts = dict(clamp or {}), [stop_gradient] if isinstance(stop_gradient, str) else list(stop_gradient)
+    chosen, directory = ProbeOptions.of(options), RunDirectory(workdir)
+    if not directory.exists() and directory.runs():
+        raise UserError(f"{directory} holds a sweep. Name one of its runs, or call probe_sweep.")
     if cells:
         load_cells(cells)
-    run = StoredRun(workdir)
-    changes = [f"{tap} clamped to {value:g}" for tap, value in clamp.items()] + [f"no gradient at {x}" for x in cuts]
-    changes += [f"length {length}"] * (length is not None) + ["given sentences"] * (pairs is not None)
+    return probe_run(directory, chosen)
 
-    if length is not None and "length" not in run.kind.setting_topics:
+
+def probe_run(directory: RunDirectory, options: ProbeOptions) -> RunFindings:
+    """`probe`, once the user's code is loaded."""
+    run = StoredRun(directory.path)
+    if options.length is not None and "length" not in run.kind.setting_topics:
         raise UserError(f"The {run.kind.name} task has no data.length, as adding and copy have, to probe at another.")
-
+    if options.parameters != "initial" and not directory.checkpoint_steps():
+        raise NothingToProbe(f"{directory} has no checkpoint yet.")
     with explaining_memory("Probe fewer --sequences, or a shorter --length."), fingerprints.revision(run.revision):
-        task = run.task(PORTABLE | ({} if length is None else {"data.length": length}))
-        subject, history = Subject(task, sequences, pairs, clamp, cuts), {}
-        # The parameters that a fine-tuned run started from are known only while their run is unchanged.
-        if origin_fingerprint(run.config) == run.identity.origin:
-            history[0] = Snapshot.of(recorded := subject.record(subject.initial_arrays()))
-        elif parameters == "initial":
-            raise UserError(f"{run.config.train.init_from}, from which {run.directory} started, has changed or gone.")
-        if parameters != "initial":
-            recorded = subject.record(run.arrays(task.blueprint, parameters))
-        found = (examine(recording, jacobian_steps, exponents) for recording in recorded.recordings)
-        layers, with_attention = {name: x for each in found for name, x in each.items()}, gradients(recorded.attending)
-    # What training recorded is about the unchanged model on the default batch.
-    if not changes and sequences == SEQUENCES:
-        history |= read_history(run.directory)
-    if not math.isfinite(recorded.loss):
+        findings = _findings(run, options)
+    if not math.isfinite(findings.loss):
         _log.warning("The loss is not finite on these sequences, so neither is its gradient.")
-    name, rows = run.config.model.cell, recorded.recordings[0][0][0].real.shape[1]
+    # What training recorded is about the unchanged model on the default batch.
+    if not options.changes and options.sequences == SEQUENCES:
+        findings.history.update(read_history(directory))
+    return findings
+
+
+def _findings(run: StoredRun, options: ProbeOptions) -> RunFindings:
+    task = run.task(PORTABLE | ({} if options.length is None else {"data.length": options.length}))
+    batch = task.probe_batch(options.sequences, options.pairs)
+    model, history = ProbedModel(task, batch, options.clamp, options.cuts), {}
+
+    # The parameters that a fine-tuned run started from are known only while their run is unchanged.
+    if origin_fingerprint(run.config) == run.identity.origin:
+        arrays = model.initial_arrays()
+        loss, recording = model.record(arrays)
+        history[0] = take_snapshot(model, recording)
+    elif options.parameters == "initial":
+        raise UserError(f"{run.config.train.init_from}, from which {run.directory} started, has changed or gone.")
+    if options.parameters != "initial":
+        arrays = run.arrays(task.blueprint, options.parameters)
+        loss, recording = model.record(arrays)
+
+    layers = examine(model.without_attention(recording), options.jacobian_steps, options.exponents)
     return RunFindings(
-        name, parameters, changes, rows, recorded.loss, layers, recorded.top, with_attention, history, subject.words
+        cell=run.config.model.cell,
+        parameters=options.parameters,
+        changes=options.changes,
+        sequences=recording.trajectory(recording.top).real.shape[1],
+        loss=loss,
+        layers=layers,
+        top=recording.top,
+        with_attention=gradient_by_lag(recording) if model.attends else {},
+        history=history,
+        words=list(batch.words),
     )

@@ -34,7 +34,12 @@ def corners(space: Space) -> list[dict[str, Any]]:
 
 @checked
 def run_search(
-    config: Config, space: Mapping[str, Any], workdir: PathLike, trials: Size, metric: str | None = None
+    config: Config,
+    space: Mapping[str, Any],
+    workdir: PathLike,
+    trials: Size,
+    metric: str | None = None,
+    probe: bool = False,
 ) -> list[Point]:
     """Trains in this process until the search has `trials` trials, and returns them all in order.
 
@@ -45,6 +50,7 @@ def run_search(
         trials: How many in all, those of earlier calls included.
         metric: Any that `train.select` could name, such as "valid_accuracy"; by default the validation loss. A trial
             stops when its best so far is worse than the median at that step.
+        probe: Whether each run records its gradient by lag with each row of metrics.
     """
     try:
         import optuna
@@ -82,7 +88,7 @@ def run_search(
             if stored.state == states.RUNNING:
                 trial = optuna.Trial(study, stored._trial_id)
                 (point,) = plan(config, [{key: _suggest(trial, key, space[key]) for key in space}], workdir)
-                point = _train(trial, point, metric)
+                point = _train(trial, point, metric, probe)
                 if point.results:
                     study.tell(trial, point.results[metric])
                 else:
@@ -115,7 +121,7 @@ def _suggest(trial: Any, key: str, values: Any) -> Any:
     return trial.suggest_float(key, values.low, values.high, log=values.log)
 
 
-def _train(trial: Any, point: Point, metric: str) -> Point:
+def _train(trial: Any, point: Point, metric: str, probe: bool) -> Point:
     """A run that was interrupted, or that an earlier trial chose too, has some scores already."""
     told: set[int] = set(trial.study.get_trials(deepcopy=False)[trial.number].intermediate_values)
 
@@ -131,7 +137,7 @@ def _train(trial: Any, point: Point, metric: str) -> Point:
 
     for row in RunDirectory(point.workdir).metrics():
         report(row)
-    run_job([point], watcher=watch)
+    run_job([point], probe=probe, watcher=watch)
     point = point.read()
     if point.results and metric not in point.results:
         scores = ", ".join(name for name in point.results if name.startswith("valid_"))

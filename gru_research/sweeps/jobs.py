@@ -14,6 +14,7 @@ import jax
 from gru_research.core.cluster import FailedTogether
 from gru_research.core.errors import UserError
 from gru_research.core.fingerprints import Fingerprint
+from gru_research.probes.history import record_gradients
 from gru_research.sweeps.plan import Point, code_of, define, describe
 from gru_research.training.config import Config
 from gru_research.training.directory import FAILURE, RunDirectory
@@ -67,12 +68,21 @@ def decode(line: str) -> Job:
     return [point(**each) for each in json.loads(line)]
 
 
-def run_job(job: Job, pack: int = 0, watcher: Watcher | None = None) -> None:
-    """Trains what is pending in `job`: as a pack if `pack` says so, or if it is 0 and a pack is faster."""
+def run_job(job: Job, pack: int = 0, probe: bool = False, watcher: Watcher | None = None) -> None:
+    """Trains what is pending in `job`: as a pack if `pack` says so, or if it is 0 and a pack is faster.
+
+    With `probe`, each run records its gradient by lag as it trains.
+    """
+
+    def probing(*seen: Any) -> None:
+        record_gradients(*seen)
+        if watcher:
+            watcher(*seen)
+
     job = [point for point in job if point.read().pending]
     together = pack > 1 if pack else jax.default_backend() != "cpu"
     for part in split(job, 1 if together and job else len(job)):
-        _train(part, watcher)
+        _train(part, probing if probe else watcher)
 
 
 def _train(job: Job, watcher: Watcher | None) -> None:

@@ -160,6 +160,7 @@ class CheckpointWriter:
         if checkpoint.step in self._manager.all_steps():
             return
         self._directory.check_lock()
+        self._directory.remove_probes(checkpoint.step)
         arrays = _storable(checkpoint.arrays)
         checksums = {name: int(value) for name, value in jax.device_get(_checksums(arrays)).items()}
         items = ocp.args.Composite(

@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from etils import epath
 
 from gru_research.core import locks
 from gru_research.core.buckets import as_path
@@ -21,8 +23,12 @@ from gru_research.training.config import Config
 FORMAT_VERSION = 2
 FAILURE = "failure.json"
 JOURNAL = "optuna.jsonl"
+PROBES = "probe"
+# One file a step: a resumed run then replaces the steps that it repeats, on a disk or in a bucket.
+PROBE_STEPS = "probe/steps"
 UNCHANGED = "Choose another workdir; this one is unchanged."
 _OURS = ("checkpoints", "metrics.jsonl", "results.json", "tensorboard")
+_PROBE_FILE = re.compile(r"(findings|gradient|training|jacobian|gates|heat_map)(-.*)?\.(json|png|pdf|svg)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,6 +198,29 @@ class RunDirectory:
         one. If the extra validation at the end of a run did better, `results.json` says so.
         """
         return "averaged" if (self.results() or {}).get("best_step") == step else "best"
+
+    def checksum(self, parameters: str) -> str:
+        """That of the "best", "last" or "averaged" parameters in the newest checkpoint."""
+        step = self.checkpoint_steps()[0]
+        notes = self.read_json(f"checkpoints/{step}/notes/metadata")
+        return str(notes["checksums"][self.best_entry(step) if parameters == "best" else parameters])
+
+    def probe_files(self) -> list[epath.Path]:
+        """The findings and plots that `probe` has left."""
+        folder = self.path / PROBES
+        return [path for path in folder.iterdir() if _PROBE_FILE.fullmatch(path.name)] if folder.is_dir() else []
+
+    def probe_steps(self) -> dict[int, epath.Path]:
+        """The gradients that were recorded in training, in the order of their steps."""
+        folder = self.path / PROBE_STEPS
+        paths = folder.glob("*.json") if folder.is_dir() else ()
+        return dict(sorted((int(path.stem), path) for path in paths if path.stem.isdecimal()))
+
+    def remove_probes(self, step: int) -> None:
+        """Deletes what `probe` has left, and the gradients that were recorded after `step`."""
+        if self.writes:
+            for path in [*self.probe_files(), *(path for k, path in self.probe_steps().items() if k > step)]:
+                path.unlink(missing_ok=True)
 
     def metrics(self) -> list[dict[str, Any]]:
         """The whole rows of `metrics.jsonl`."""

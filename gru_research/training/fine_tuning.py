@@ -29,10 +29,7 @@ def files_for(config: Config, directory: RunDirectory | None) -> RunDirectory | 
 def origin_fingerprint(config: Config) -> str:
     """Identifies the parameters that `train.init_from` gives now. Empty if there are none."""
     origin = RunDirectory(config.train.init_from or ".")
-    if not config.train.init_from or not (steps := origin.checkpoint_steps()):
-        return ""
-    notes = origin.read_json(f"checkpoints/{steps[0]}/notes/metadata")
-    return str(notes["checksums"][origin.best_entry(steps[0])])
+    return origin.checksum("best") if config.train.init_from and origin.checkpoint_steps() else ""
 
 
 def taken_arrays(task: Task) -> Params:

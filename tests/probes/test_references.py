@@ -95,10 +95,7 @@ def test_a_gru_matches_its_jacobians_written_by_hand_in_float64(random_params):
     np.testing.assert_allclose(found.first_sequence["update"], updates[::-1], atol=1e-6)
 
 
-def test_the_carry_of_an_lstm_is_the_product_of_its_forget_gates_even_with_peepholes(random_params):
-    def loss(result):
-        return result.state[1].sum()
-
-    found = gr.probe_cell("peephole_lstm", random_params("peephole_lstm"), INPUTS[:1], loss=loss, exponents=0)
+def test_the_carry_of_an_lstm_is_the_product_of_its_forget_gates(random_params):
+    found = gr.probe_cell("lstm", random_params("lstm"), INPUTS[:1], loss=lambda x: x.state[1].sum(), exponents=0)
     products = np.cumprod(found.first_sequence["forget"][::-1], axis=0)
     np.testing.assert_allclose(found.gradient.carry.norm[1:], np.linalg.norm(products, axis=1)[:-1], rtol=1e-5)

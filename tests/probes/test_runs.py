@@ -56,7 +56,7 @@ def test_an_encoder_with_its_update_gate_clamped_to_one_has_a_flat_gradient(run,
     data = probed(capsys, run, "--clamp=update=1", "--plots=none", *QUICK)
     assert data["gradient_norm"][0] > 0
     np.testing.assert_allclose(data["gradient_norm"], data["gradient_norm"][0], rtol=1e-6)
-    assert not (run / "probe").exists()
+    assert [path.name for path in (run / "probe").iterdir()] == ["findings-update_clamped_to_1.json"]
 
 
 def test_words_stay_text_in_plots(findings, tmp_path, recwarn):

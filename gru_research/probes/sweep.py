@@ -1,0 +1,109 @@
+"""Probes runs and keeps what is found: one run, or each of a sweep."""
+
+import logging
+import os
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from gru_research.cells.catalogue import load_cells
+from gru_research.core.arguments import checked
+from gru_research.core.buckets import as_path
+from gru_research.core.errors import UserError
+from gru_research.core.text import PathLike
+from gru_research.probes import stored
+from gru_research.probes.options import NothingToProbe, ProbeOptions
+from gru_research.training.directory import PROBES, RunDirectory, find_runs
+
+if TYPE_CHECKING:
+    from gru_research.probes.runs import RunFindings
+
+PlotFormat = Literal["png", "pdf", "svg", "none"]
+
+_log = logging.getLogger(__name__)
+
+
+class ProbedRun(NamedTuple):
+    """What became of one run of a sweep.
+
+    Attributes:
+        status: "probed", "up to date", "skipped" if it has nothing to probe, or "failed".
+        findings: As `RunFindings.to_json` gives them.
+        error: Why there are none.
+    """
+
+    workdir: str
+    status: str
+    findings: dict[str, Any] | None = None
+    error: str | None = None
+
+
+def probe_and_store(
+    directory: RunDirectory, options: ProbeOptions, plots: PlotFormat, plot_dir: PathLike | None = None
+) -> "RunFindings":
+    """Probes a run, and writes its findings into its folder, and their plots there or in `plot_dir`."""
+    from gru_research.probes.output import save_plots
+    from gru_research.probes.runs import probe_run
+
+    # Taken first: if training saves meanwhile, the findings count as stale, and never pass for the newer parameters'.
+    source = {"parameters_id": stored.parameters_id(directory, options.parameters), "request_id": options.request_id()}
+    findings, folder = probe_run(directory, options), plot_dir or directory.path / PROBES
+    names = save_plots(findings, folder, plots) if plot_dir and plots != "none" else []
+    try:
+        stored.remove_if_stale(directory, options.suffix)
+        names = names or (save_plots(findings, folder, plots) if plots != "none" else [])
+        stored.save(directory, options.suffix, findings.to_json(), source | {"plots": names})
+    except OSError as error:
+        # The run may be someone else's, and the findings are the result.
+        lost = "No findings were stored" if plot_dir or plots == "none" else "No plots were written, nor findings"
+        _log.warning(f"{lost}: {error}." + ("" if plot_dir else " Choose another folder for plots with --plot_dir."))
+    else:
+        _log.info(f"Wrote {', '.join(names)} in {folder}." if names else f"Stored the findings of {directory}.")
+    return findings
+
+
+def _up_to_date(directory: RunDirectory, options: ProbeOptions, plots: PlotFormat, folder: PathLike) -> Any:
+    """The stored findings, if probing again would give the same and their plots are there."""
+    findings = stored.read(directory).get(options.suffix)
+    if not findings or (source := findings.pop("source"))["request_id"] != options.request_id():
+        return None
+    drawn = f"gradient{options.suffix}.{plots}" in source["plots"]
+    there = all((as_path(folder) / name).exists() for name in source["plots"])
+    return findings if plots == "none" or (drawn and there) else None
+
+
+def _probe_one(
+    directory: RunDirectory, options: ProbeOptions, plots: PlotFormat, plot_dir: PathLike | None
+) -> ProbedRun:
+    workdir, folder = str(directory), plot_dir and os.path.join(plot_dir, directory.path.name)
+    if not directory.exists():
+        return ProbedRun(workdir, "skipped", error="It never started.")
+    if findings := _up_to_date(directory, options, plots, folder or directory.path / PROBES):
+        return ProbedRun(workdir, "up to date", findings)
+    try:
+        return ProbedRun(workdir, "probed", probe_and_store(directory, options, plots, folder).to_json())
+    except UserError as error:
+        return ProbedRun(workdir, "skipped" if isinstance(error, NothingToProbe) else "failed", error=str(error))
+
+
+@checked
+def probe_sweep(
+    workdir: PathLike,
+    *,
+    cells: PathLike | None = None,
+    plots: PlotFormat = "png",
+    plot_dir: PathLike | None = None,
+    **options: Any,
+) -> list[ProbedRun]:
+    """Probes each run in a folder, and stores its findings for reports. One that fails stops no other.
+
+    Args:
+        workdir: A sweep's folder, or a run.
+        cells: The file that defines the runs' own cells and tasks, unless they are defined already.
+        plots: The format of each run's own plots.
+        plot_dir: A folder for those, which gets one for each run. By default they go into the runs.
+        **options: Those of `probe`. A run is skipped if its findings under them describe its present parameters.
+    """
+    chosen, runs = ProbeOptions.of(options), find_runs(workdir)
+    if cells:
+        load_cells(cells)
+    # Runs are listed by cell and width, so those that share programs come together.
+    return [_probe_one(directory, chosen, plots, plot_dir) for directory in runs]
