@@ -35,8 +35,6 @@ def _gradient_table(findings: RunFindings) -> Iterator[str]:
     flow, last = findings.gradient, len(findings.gradient.total.log10) - 1
     lags = sorted({0, last, *(k * 10**p for p in range(len(str(last))) for k in (1, 2, 5) if k * 10**p < last)})
     curves = {"total": flow.total, "carry": flow.carry, "gates": flow.gates}
-    if not findings.layers[findings.top].has_carry:
-        curves = {"total": flow.total}
     if 0 in findings.history:
         curves["at step 0"] = findings.history[0].gradient
     if findings.with_attention:
