@@ -9,6 +9,13 @@ from typing import Any
 _HOMES = {
     "cell": "cells.definition",
     "Cell": "cells.definition",
+    "State": "cells.state",
+    "Gates": "cells.gates",
+    "block": "blocks.definition",
+    "Block": "blocks.definition",
+    "find_block": "blocks.definition",
+    "Layer": "blocks.layer",
+    "check_block": "models.check",
     "sigmoid": "cells.gates",
     "tanh": "cells.gates",
     "find_cell": "cells.catalogue",

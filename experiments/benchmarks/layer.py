@@ -29,7 +29,8 @@ from gru_research.cells.parameters import init_cell
 from gru_research.core.noise import NO_DROPOUT
 from gru_research.core.numerics import compute_dtype
 from gru_research.recurrence import backends
-from gru_research.recurrence.unroll import prepare, to_time_major, unroll
+from gru_research.recurrence.preparation import prepare
+from gru_research.recurrence.unroll import to_time_major, unroll
 
 FLAX, EAGER, GRAPHED = "Flax", "PyTorch", "PyTorch, graphed"
 # On a CPU a case gets this, over steps * rows * width^2, samples: from one for a call of seconds up to five.
@@ -101,6 +102,7 @@ def _forward_and_back(layer: Callable[..., Array], params: Any, x: Array, cotang
 def _jax_contenders(case: Case, names: Sequence[str]) -> tuple[dict[str, Contender], dict[str, object]]:
     """Ours and Flax, with float32 parameters and the device's usual compute type; what `auto` chose, and its error."""
     cell, dtype, (inputs, cotangent, lengths) = find_cell(case.cell), compute_dtype(), case.data()
+    cell = cell.sized(case.width, case.width)
     data = jax.device_put((inputs.astype(dtype), cotangent.astype(dtype), lengths))
 
     def contender(

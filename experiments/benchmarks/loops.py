@@ -26,7 +26,7 @@ def make_loop(
     cell: Cell, steps: int = 3, rows: int = 5, width: int = 24, controls: Sequence[str] = (), seed: int = 0
 ) -> Loop:
     """A layer's loop, with nothing at zero. The controls "scale_once" and "hold_once" are alike at every step."""
-    random, layout = np.random.default_rng(seed), cell.layout
+    random, layout = np.random.default_rng(seed), cell.sized(width, width).layout
 
     def chance(share: float, *shape: int) -> np.ndarray:
         return random.random(shape) < share
@@ -48,6 +48,12 @@ def make_loop(
         Controls(**{name.removesuffix("_once"): makers[name]() for name in controls}),
         bias=_normal(random, (1, len(layout.inputs) * width), 0.5, np.float32),
     )
+
+
+def sized(step: Step, loops: Sequence[Loop]) -> Step:
+    """`step` at the width of loops from `make_loop`."""
+    width = loops[0].shape[1]
+    return step.sized(width, width) if isinstance(step, Cell) else step
 
 
 def make_decoder(
@@ -91,7 +97,7 @@ def in_float32(step: Step, reverse: Sequence[bool] = (False,)) -> Run:
     """The reference scan in true float32, with its results in the types that a backend gives."""
 
     def run(loops: list[Loop]) -> list[Unrolled]:
-        return [reference.run(step, loop, back, False) for loop, back in zip(loops, reverse, strict=True)]
+        return [reference.run(sized(step, loops), loop, back, False) for loop, back in zip(loops, reverse, strict=True)]
 
     def widened(loops: list[Loop]) -> list[Unrolled]:
         with jax.default_matmul_precision("highest"):

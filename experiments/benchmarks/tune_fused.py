@@ -58,7 +58,9 @@ class Case(NamedTuple):
         """The step, and masked loops with random weights, inputs and initial states."""
         cell, rows = find_cell(self.cell), self.rows // len(self.reverse)
         if self.place == "layer":
-            return cell, [random_loops.make_loop(cell, steps, rows, self.width, ["mask"], k) for k in self.reverse]
+            return cell.sized(self.width, self.width), [
+                random_loops.make_loop(cell, steps, rows, self.width, ["mask"], k) for k in self.reverse
+            ]
         step, loop = random_loops.make_decoder(
             cell, self.place, "additive", steps, rows, self.width, _SOURCE_LENGTH, dropout=0
         )

@@ -72,6 +72,9 @@ class GatesConfig(Settings):
         """`cell` with these changes."""
         cell = cell.activate(**{tap: _ACTIVATIONS[name] for tap, name in self.activation.items()})
         cell = cell.clamp(**self.clamp).cut(*(tap for tap, stop in self.stop_gradient.items() if stop))
+        cell.require("input projection", self.bias, cell.layout.names("bias"))
+        cell.require("input projection", self.input_init.keys() - {"all"}, cell.layout.inputs)
+        cell.require("recurrent matrix", self.recurrent_init.keys() - {"all"}, cell.layout.recurrent)
         return cell.initialised(
             bias=self.bias,
             recurrent=_initialisers(self.recurrent_init, cell.layout.recurrent),

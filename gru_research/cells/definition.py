@@ -9,15 +9,19 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from gru_research.cells.gates import Activation, Edits, Gates, Initializer
-from gru_research.cells.layout import Layout, State, trace
-from gru_research.core import fingerprints
-from gru_research.core.arguments import Count, checked
+from gru_research.cells.layout import Layout
+from gru_research.cells.state import State, States
+from gru_research.cells.tracing import explaining, trace
+from gru_research.core import fingerprints, options
+from gru_research.core.arguments import Count, Size, checked
 from gru_research.core.errors import UserError, unknown
 from gru_research.core.registry import Registry
 
-REGISTRY: Registry["Cell"] = Registry(
-    "cell", "cells.classic", "cells.ablations", "cells.minimal", "cells.searched", "cells.stabilised"
-)
+_MODULES = ("classic", "ablations", "minimal", "searched", "stabilised", "long_memory", "lstms", "diagonal", "matrix")
+REGISTRY: Registry["Cell"] = Registry("cell", *(f"cells.{name}" for name in _MODULES))
+
+# The sizes at which a cell can be looked at before it is put in a layer.
+_EXAMPLE_SIZES = (96, 96)
 
 
 def _starting_point(**options: Any) -> Any:
@@ -30,12 +34,19 @@ class Cell:
     """A recurrent cell. Make one with `@cell`; its methods return changed copies.
 
     Attributes:
+        state: The names of its states.
+        declared: Their shapes and initial values, if those were given.
+        sizes: The input size and the width of the layer that it is in.
+        chosen: The options that were set, as hashable pairs.
         revision: What a user's function computed when the cell was `pinned`. Compiled programs are kept by it.
     """
 
     name: str
     function: Callable[..., Any] = dataclasses.field(repr=False)
     state: tuple[str, ...]
+    declared: tuple[State, ...] = dataclasses.field(default=(), repr=False)
+    sizes: tuple[int, int] = dataclasses.field(default=_EXAMPLE_SIZES, repr=False)
+    chosen: options.Chosen = ()
     edits: Edits = dataclasses.field(default=Edits(), repr=False)
     revision: str = dataclasses.field(default="", repr=False)
     bias: Mapping[str, float] = _starting_point(default_factory=dict)
@@ -44,18 +55,32 @@ class Cell:
     recurrent_init: Mapping[str, Initializer] = _starting_point(default_factory=dict)
     input_init: Mapping[str, Initializer] = _starting_point(default_factory=dict)
 
-    def __call__(self, g: Gates, state: State) -> State:
+    def __call__(self, g: Gates, state: States) -> States:
         """One bare step: the new states, of which the first is the output."""
         with fingerprints.revision(self.revision) if self.revision else contextlib.nullcontext():
-            new = self.function(dataclasses.replace(g, edits=self.edits), *state)
+            new = self.function(dataclasses.replace(g, edits=self.edits), *state, **dict(self.chosen))
         if new is None:
             raise UserError("it returns nothing")
         return tuple(map(jnp.asarray, new if isinstance(new, tuple | list) else (new,)))
 
     @functools.cached_property
     def layout(self) -> Layout:
-        """The weights and taps that the function asks for."""
+        """The states, weights and taps that the function asks for at these `sizes`."""
         return _layout(self)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The value of each option."""
+        return options.defaults(self.function) | dict(self.chosen)
+
+    @checked
+    def sized(self, input_size: Size, width: Size) -> Self:
+        """The cell in a layer of these sizes. Whatever makes or runs a layer calls this."""
+        return self if self.sizes == (input_size, width) else dataclasses.replace(self, sizes=(input_size, width))
+
+    def with_options(self, **values: Any) -> Self:
+        """Sets options: `slstm.with_options(heads=8)`."""
+        return dataclasses.replace(self, chosen=options.choose(self.function, self.chosen, values))
 
     @checked
     def named(self, name: str, doc: str = "") -> Self:
@@ -98,38 +123,36 @@ class Cell:
             chrono: If not 0, the memory gates' biases spread time scales evenly up to this many steps
                 (Tallec and Ollivier 2018).
         """
-        bias, recurrent, input = dict(bias or {}), dict(recurrent or {}), dict(input or {})
-        self._require("input projection", bias | input, self.layout.inputs)
-        self._require("recurrent matrix", recurrent, self.layout.recurrent)
-        if chrono and not set(self.chrono_signs) & set(self.layout.inputs):
-            raise UserError(f"Cell {self.name!r} has no memory gate for chrono initialisation.")
         return dataclasses.replace(
             self,
-            bias={**self.bias, **bias},
-            recurrent_init={**self.recurrent_init, **recurrent},
-            input_init={**self.input_init, **input},
+            bias={**self.bias, **(bias or {})},
+            recurrent_init={**self.recurrent_init, **(recurrent or {})},
+            input_init={**self.input_init, **(input or {})},
             chrono_steps=chrono or self.chrono_steps,
         )
 
     def _edited(self, **changes: Any) -> Self:
         return dataclasses.replace(self, edits=dataclasses.replace(self.edits, **changes))
 
-    def _require(self, kind: str, names: Iterable[str], known: Sequence[str]) -> None:
+    def require(self, kind: str, names: Iterable[str], known: Sequence[str]) -> None:
+        """Refuses those of `names` that are not `known`."""
         for name in names:
             if name not in known:
                 raise unknown(f"{kind} of cell {self.name}:", name, known)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _layout(cell: Cell) -> Layout:
-    try:
-        layout = trace(cell, len(cell.state))
-    except UserError as error:
-        raise UserError(f"Cell {cell.name!r}: {error}.") from error
-    cell._require("tap", (*dict(cell.edits.clamps), *cell.edits.cuts), layout.taps)
-    cell._require("gate", dict(cell.edits.activations), layout.gates)
-    if not cell.edits.clamps:
-        cell._require("biased projection", {**cell.bias, **cell.chrono_signs}, layout.inputs)
+    input_size, width = cell.sizes
+    named = cell.options | {"input_size": input_size}
+    sizes = f"at width {width} with {input_size} inputs" + "".join(f", {k}={v}" for k, v in cell.options.items())
+    with explaining(f"Cell {cell.name!r}", sizes, cell.function):
+        declared = cell.declared or (State(),) * len(cell.state)
+        resolved = [state.resolve(name, width, named) for name, state in zip(cell.state, declared, strict=True)]
+        shapes, starts = zip(*resolved, strict=True)
+        layout = trace(cell, input_size, width, shapes, starts)
+    cell.require("tap", (*dict(cell.edits.clamps), *cell.edits.cuts), layout.taps)
+    cell.require("gate", dict(cell.edits.activations), layout.gates)
     return layout
 
 
@@ -138,11 +161,13 @@ def cell(
     function: Callable[..., Any] | None = None,
     /,
     *,
-    state: str | Sequence[str] = ("h",),
+    state: str | Sequence[str] | Mapping[str, State] = ("h",),
     bias: Mapping[str, float] | None = None,
     chrono: Mapping[str, float] | None = None,
 ) -> Any:
     """Makes a cell from a function `(g, *states) -> new states`, and registers it under the function's name.
+
+    Its keyword-only arguments with defaults are options, which `model.cell_options` sets.
 
     >>> @cell(state=("h",), bias={"z": 1.0})
     ... def leaky(g, h):
@@ -153,14 +178,18 @@ def cell(
 
     Args:
         function: The cell function, when the decorator is used without parentheses.
-        state: Names of the states. The first is the output.
+        state: Names of the states, or a `State` for each name. The first is the output.
         bias: Initial bias of input projections; the others start at 0.
         chrono: The sign with which chrono initialisation sets each bias; by default +1 for those in `bias`.
     """
 
     def make(function: Callable[..., Any]) -> Cell:
         names = (state,) if isinstance(state, str) else tuple(state)
+        if not names:
+            raise UserError(f"The cell {function.__name__} needs at least one state, which is its output.")
+        declared = tuple(state.values()) if isinstance(state, Mapping) else ()
         signs = dict.fromkeys(bias or {}, 1.0) if chrono is None else dict(chrono)
-        return Cell("", function, names, bias=dict(bias or {}), chrono_signs=signs).named(function.__name__)
+        made = Cell("", function, names, declared, bias=dict(bias or {}), chrono_signs=signs)
+        return made.named(function.__name__)
 
     return make if function is None else make(function)

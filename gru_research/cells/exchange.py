@@ -10,7 +10,7 @@ from jax import Array
 
 from gru_research.cells import classic
 from gru_research.cells.definition import Cell
-from gru_research.cells.parameters import CellParams, check_params, join
+from gru_research.cells.parameters import CellParams, check_params, join, sized_for
 from gru_research.core.arguments import Count, checked
 from gru_research.core.arrays import as_array
 from gru_research.core.errors import UserError
@@ -24,7 +24,7 @@ _TORCH = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 def _name(cell: Cell | str) -> str:
     """Which of `_CELLS` is meant. A variant keeps its parent's name, but not its equations."""
     for name, built_in in _CELLS.items():
-        if cell in (name, built_in):
+        if cell == name or (isinstance(cell, Cell) and cell.sized(*built_in.sizes) == built_in):
             return name
     given = repr(cell) if isinstance(cell, str) else f"your own or changed {cell.name!r}"
     raise UserError(f"Only gru and lstm have a counterpart in PyTorch and Flax, not {given}.")
@@ -86,7 +86,7 @@ def from_torch(cell: Cell | str, state_dict: Mapping[str, Any], layer: Count = 0
 def to_torch(cell: Cell | str, params: CellParams, layer: Count = 0, backward: bool = False) -> dict[str, np.ndarray]:
     """The entries of a PyTorch state dict for one direction of one layer, as NumPy arrays."""
     cell = _name(cell)
-    params = check_params(_CELLS[cell], params)
+    params = check_params(sized_for(_CELLS[cell], params), params)
     names = list(_GATES[cell])
     second = dict.fromkeys(names, 0 * params["bias"]["n"]) | (
         {"n": params["vector"]["recurrent_bias"]} if cell == "gru" else {}
@@ -128,7 +128,7 @@ def from_flax(cell: Cell | str, params: Mapping[str, Any]) -> CellParams:
 def to_flax(cell: Cell | str, params: CellParams) -> dict[str, dict[str, Any]]:
     """The `params` of the matching cell in `flax.linen`."""
     cell = _name(cell)
-    params = check_params(_CELLS[cell], params)
+    params = check_params(sized_for(_CELLS[cell], params), params)
     found: dict[str, dict[str, Any]] = {}
     for name, letter in _GATES[cell].items():
         found[f"i{letter}"], found[f"h{letter}"] = (

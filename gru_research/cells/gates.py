@@ -1,20 +1,23 @@
 """The object `g` through which a cell function reaches its weights."""
 
 import dataclasses
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from gru_research.cells.state import Misfit, Shape, as_shape, as_size
 from gru_research.core.arguments import describe
 from gru_research.core.errors import UserError
 
 Activation = Callable[[Array], Array]
 # (key, shape, dtype) -> array, as in `jax.nn.initializers`.
 Initializer = Callable[..., Array]
+# What an array starts from.
+Init = float | Initializer
 
 
 def _operand(x: Any, name: str) -> Array:
@@ -78,37 +81,104 @@ class Edits:
     cuts: tuple[str, ...] = ()
 
 
+class Linear(NamedTuple):
+    """The maps that one call of `g.input` or `g.recur` asks for.
+
+    Attributes:
+        width: Of each result.
+        heads: The blocks on the diagonal of each matrix.
+        init: What each matrix starts from. None: the default.
+        bias: What each bias starts from. None: there is no bias.
+    """
+
+    width: int
+    heads: int
+    init: Init | None
+    bias: Init | None = None
+
+    def matrix_shape(self, inputs: int) -> Shape:
+        """The shape in which a matrix is stored: `[inputs, width]`, or with several heads only its blocks."""
+        if inputs % self.heads or self.width % self.heads:
+            raise Misfit(f"{self.heads} heads do not divide a map from {inputs} to {self.width} units")
+        block = inputs // self.heads, self.width // self.heads
+        return block if self.heads == 1 else (self.heads, *block)
+
+
+def checked_init(init: Any, call: str) -> Any:
+    """`init`, if an array can start from it: an initialiser, a finite number, or an array of such."""
+    if callable(init) or isinstance(init, Array):
+        return init
+    values = np.asarray(init)
+    if values.dtype.kind not in "biuf" or not np.isfinite(values).all():
+        raise UserError(f"{call} starts from a finite number or an initialiser, not {describe(init)}")
+    return init
+
+
 @dataclasses.dataclass(frozen=True)
 class Gates:
     """What a cell function may ask for. Each backend makes one from its own ways to answer.
 
     Attributes:
+        width: The layer's width.
+        read: The step's raw input.
         project: The input projections with the given names, bias included.
         multiply: An operand's products with the recurrent matrices of the given names.
-        look_up: The learned vector of a name, given its initialiser.
+        look_up: A learned array, given its kind, name, shape and initial value.
         observe: Sees, and may change, the value at each tap. Its flag says whether the tap is a `gate`.
         edits: The replaced activations, clamps and cuts of the cell.
     """
 
-    project: Callable[[tuple[str, ...]], Sequence[Array]]
-    multiply: Callable[[Array, tuple[str, ...]], Sequence[Array]]
-    look_up: Callable[[str, float | Initializer], Array]
+    width: int
+    read: Callable[[], Array]
+    project: Callable[[tuple[str, ...], Linear], Sequence[Array]]
+    multiply: Callable[[Array, tuple[str, ...], Linear], Sequence[Array]]
+    look_up: Callable[[str, str, Shape, Init], Array]
     observe: Callable[[str, Array, bool], Array] = lambda name, x, is_gate: x
     edits: Edits = Edits()
 
-    def input(self, *names: str) -> Any:
-        """One affine map of the step's input for each name."""
-        return _unpackable(self.project(names))
+    @property
+    def x(self) -> Array:
+        """The step's raw input, `[B, D]`."""
+        return self.read()
 
-    def recur(self, operand: Array, *names: str) -> Any:
-        """The product of `operand` with one recurrent matrix for each name, taken as one joined product."""
-        return _unpackable(self.multiply(_operand(operand, "the first argument of g.recur"), names))
+    def input(
+        self, *names: str, width: int | None = None, heads: int = 1, bias: bool | Init = True, init: Init | None = None
+    ) -> tuple[Array, ...]:
+        """One affine map of the step's input for each name.
 
-    def vector(self, name: str, init: float | Initializer = 0.0) -> Array:
-        """A learned vector with one element a unit. `init` is a number or a JAX initialiser."""
-        if init is None or isinstance(init, str) or (isinstance(init, float) and not math.isfinite(init)):
-            raise UserError(f"g.vector({name!r}) starts from a finite number or an initialiser, not {describe(init)}")
-        return self.look_up(name, init)
+        Args:
+            *names: The names of the maps.
+            width: Of each result. By default, the layer's.
+            heads: With more than one, each matrix is block-diagonal.
+            bias: False for none. A number or an initialiser is what each bias starts from.
+            init: The initialiser of each matrix. By default, Glorot uniform.
+        """
+        start = (0.0 if bias else None) if isinstance(bias, bool) else checked_init(bias, "a bias of g.input")
+        return _unpackable(self.project(names, self._linear("g.input", width, heads, init)._replace(bias=start)))
+
+    def recur(
+        self, operand: Array, *names: str, width: int | None = None, heads: int = 1, init: Init | None = None
+    ) -> tuple[Array, ...]:
+        """The product of a `[B, any width]` operand with one matrix for each name, taken as one joined product.
+
+        The other arguments are those of `input`. A matrix starts orthogonal by default.
+        """
+        operand = _operand(operand, "the first argument of g.recur")
+        return _unpackable(self.multiply(operand, names, self._linear("g.recur", width, heads, init)))
+
+    def vector(self, name: str, init: Init = 0.0) -> Array:
+        """A learned vector with one element a unit, `[1, width]`. `init` is a number or a JAX initialiser."""
+        return self.look_up("vector", name, (self.width,), checked_init(init, f"g.vector({name!r})"))
+
+    def param(self, name: str, shape: Sequence[int] | int, init: Init = 0.0) -> Array:
+        """A learned array of any shape."""
+        call = f"g.param({name!r})"
+        return self.look_up("param", name, as_shape(shape, f"the shape of {call}"), checked_init(init, call))
+
+    def _linear(self, call: str, width: int | None, heads: int, init: Init | None) -> Linear:
+        width = self.width if width is None else as_size(width, f"the width of {call}")
+        init = None if init is None else checked_init(init, f"a matrix of {call}")
+        return Linear(width, as_size(heads, f"the heads of {call}"), init)
 
     def tap(self, name: str, x: Array) -> Array:
         """Names the value `x`, so that it can be recorded, clamped, or have its gradient cut."""

@@ -1,6 +1,5 @@
-"""A cell's parameters: `{"input" | "bias" | "recurrent" | "vector": {name: array}}`, one array a gate."""
+"""A cell's parameters: `{"input" | "bias" | "recurrent" | "vector" | "param": {name: array}}`, one array a gate."""
 
-import dataclasses
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +12,9 @@ from jax.nn import initializers
 
 from gru_research.cells.catalogue import find_cell
 from gru_research.cells.definition import Cell
-from gru_research.cells.gates import Edits, Initializer
+from gru_research.cells.gates import Init, Initializer
+from gru_research.cells.layout import Entry, columns, rows
+from gru_research.cells.state import Shape
 from gru_research.core.arguments import Size, checked, describe
 from gru_research.core.arrays import as_array, is_key
 from gru_research.core.errors import UserError
@@ -30,90 +31,136 @@ INITIALISERS: dict[str, Initializer] = {
 }
 
 
+_DEFAULTS = {"input": INITIALISERS["glorot"], "recurrent": INITIALISERS["orthogonal"]}
+_ALWAYS = ("input", "bias", "recurrent", "vector")
+# Where the matrices do not show a layer's width, an empty entry has it in its key. No `jax.tree` function sees that.
+_WIDTH = "width="
+
+
+def draw(key: Array, label: str, init: Init, shape: Shape) -> Array:
+    """A float32 array whose key comes from its `label`, so that it does not depend on which others there are."""
+    if not callable(init):
+        return jnp.full(shape, init, jnp.float32)
+    drawn = init(jax.random.fold_in(key, zlib.crc32(label.encode()) >> 1), shape, jnp.float32)
+    if jnp.shape(drawn) != shape:
+        raise UserError(f"The initialiser of {label} was asked for the shape {shape}, and gave {jnp.shape(drawn)}.")
+    return jnp.asarray(drawn, jnp.float32)
+
+
+def _blockwise(init: Initializer) -> Initializer:
+    """Draws each block of a block-diagonal matrix as a matrix of its own."""
+
+    def blocks(key: Array, shape: Shape, dtype: Any) -> Array:
+        return jax.vmap(lambda key: init(key, shape[1:], dtype))(jax.random.split(key, shape[0]))
+
+    return blocks
+
+
+def check_initial_values(cell: Cell) -> None:
+    """Refuses initial values for weights that the cell never asks for."""
+    layout = cell.layout
+
+    def asked(kind: str) -> list[str]:
+        return [name for other, name in (*layout.weights, *layout.unreachable) if other == kind]
+
+    cell.require("biased projection", {**cell.bias, **cell.chrono_signs}, asked("bias"))
+    cell.require("input projection", cell.input_init, asked("input"))
+    cell.require("recurrent matrix", cell.recurrent_init, asked("recurrent"))
+    if cell.chrono_steps and not set(cell.chrono_signs) & set(layout.inputs):
+        raise UserError(f"Cell {cell.name!r} has no memory gate for chrono initialisation.")
+
+
 @checked
 def init_cell(cell: Cell | str, key: Array, input_size: Size, hidden_size: Size) -> CellParams:
     """Fresh float32 parameters. Each array's key comes from its name, so an ablation starts as its parent does."""
     if not is_key(key):
         raise UserError(f"key must be one random key, such as jax.random.key(0), not {describe(key)}.")
-    cell = find_cell(cell)
-    layout, units = cell.layout, (hidden_size,)
-
-    def draw(label: str, init: float | Initializer, shape: tuple[int, ...]) -> Array:
-        if callable(init):
-            return init(jax.random.fold_in(key, zlib.crc32(label.encode()) >> 1), shape, jnp.float32)
-        return jnp.full(shape, init, jnp.float32)
-
-    bias = {name: draw("", cell.bias.get(name, 0.0), units) for name in layout.inputs}
-    if cell.chrono_steps:
-        steps = 1 + draw("chrono", initializers.uniform(max(cell.chrono_steps - 2, 0)), units)
-        bias |= {name: sign * jnp.log(steps) for name, sign in cell.chrono_signs.items() if name in bias}
-    return {
-        "input": {
-            name: draw(f"input/{name}", cell.input_init.get(name, INITIALISERS["glorot"]), (input_size, hidden_size))
-            for name in layout.inputs
-        },
-        "bias": bias,
-        "recurrent": {
-            name: draw(f"recurrent/{name}", cell.recurrent_init.get(name, INITIALISERS["orthogonal"]), units * 2)
-            for name in layout.recurrent
-        },
-        "vector": {name: draw(f"vector/{name}", init, units) for name, init in layout.vectors.items()},
+    cell = find_cell(cell).sized(input_size, hidden_size)
+    check_initial_values(cell)
+    changed: dict[str, Mapping[str, Init]] = {
+        "input": cell.input_init,
+        "bias": cell.bias,
+        "recurrent": cell.recurrent_init,
     }
 
+    def start(kind: str, name: str) -> Array:
+        shape, own = cell.layout.weights[kind, name]
+        if kind == "bias" and cell.chrono_steps and name in cell.chrono_signs:
+            steps = 1 + draw(key, "chrono", initializers.uniform(max(cell.chrono_steps - 2, 0)), shape)
+            return cell.chrono_signs[name] * jnp.log(steps)
+        init = changed.get(kind, {}).get(name, _DEFAULTS[kind] if own is None else own)
+        if kind in _DEFAULTS and len(shape) == 3 and callable(init):
+            init = _blockwise(init)
+        return draw(key, f"{kind}/{name}", init, shape)
 
-def check_params(
-    cell: Cell, params: Mapping[str, Mapping[str, Any]], sizes: tuple[int, int] | None = None
-) -> CellParams:
-    """The arrays in `params` that `cell` uses. Those of another cell or of other sizes are refused.
+    return _as_params(cell, {entry: start(*entry) for entry in cell.layout.weights})
 
-    Args:
-        cell: The cell. A variant may be given its parent's weights, though a clamp leaves some of them unused.
-        params: What a caller gave.
-        sizes: The input size and the hidden size. By default, those of the first input matrix.
+
+def _as_params(cell: Cell, arrays: Mapping[Entry, Array]) -> CellParams:
+    params: CellParams = {kind: {} for kind in _ALWAYS}
+    for (kind, name), x in arrays.items():
+        params.setdefault(kind, {})[name] = x
+    return params if _width(params) == cell.layout.width else params | {f"{_WIDTH}{cell.layout.width}": {}}
+
+
+def _width(params: Mapping[str, Mapping[str, Any]]) -> int | None:
+    """The width that `params` state, or else that of their widest input projection."""
+    for key in params:
+        if key.startswith(_WIDTH) and key.removeprefix(_WIDTH).isdecimal():
+            return int(key.removeprefix(_WIDTH))
+    return max(map(columns, _input_shapes(params)), default=None)
+
+
+def _input_shapes(params: Mapping[str, Mapping[str, Any]]) -> list[Shape]:
+    """Refuses what is no matrix."""
+    shapes = {name: _as_weights(x, ("input", name)).shape for name, x in params.get("input", {}).items()}
+    for name, shape in shapes.items():
+        if len(shape) not in (2, 3) or 0 in shape:
+            raise UserError(f"params['input'][{name!r}] must be a [D, H] matrix, not of shape {shape}.")
+    return list(shapes.values())
+
+
+def sized_for(cell: Cell, params: Mapping[str, Mapping[str, Any]], input_size: int | None = None) -> Cell:
+    """`cell` at the sizes that `params` were made for, given the width of the inputs if that is known."""
+    width, stated = _width(params), [rows(shape) for shape in _input_shapes(params)]
+    if width is None or not (stated or input_size):
+        raise UserError(f"params are not those of {cell.name}: they lack its input matrices. Use init_cell.")
+    if stated and input_size not in (None, stated[0]):
+        raise UserError(f"The inputs are {input_size} wide, but the parameters are for a width of {stated[0]}.")
+    return cell.sized(input_size or stated[0], width)
+
+
+def check_params(cell: Cell, params: Mapping[str, Mapping[str, Any]]) -> CellParams:
+    """The arrays in `params` that `cell` uses. Those of another cell, or of other sizes than its own, are refused.
+
+    A variant may be given its parent's weights, though a clamp leaves some of them unused.
     """
-    given = [(kind, name) for kind, arrays in params.items() for name in arrays]
-    needed = _entries(cell)
-    if missing := [entry for entry in needed if entry not in given]:
-        raise UserError(f"params are not those of {cell.name}: they lack {_listed(missing)}.")
-    if len(given) > len(needed):
-        parent = _entries(dataclasses.replace(cell, edits=Edits()))
-        if foreign := [entry for entry in given if entry not in needed + parent]:
-            raise UserError(f"params are not those of {cell.name}, which has no {_listed(foreign)}.")
-
-    used: CellParams = {"input": {}, "bias": {}, "recurrent": {}, "vector": {}}
-    for kind, name in needed:
-        x: Any = params[kind][name]
-        # An array stays where it is, in its own type.
-        is_array = isinstance(x, Array | np.ndarray | jax.ShapeDtypeStruct) and jnp.issubdtype(x.dtype, jnp.floating)
-        used[kind][name] = x if is_array else as_array(x, f"params{_listed([(kind, name)])}")
-    _check_shapes(used, sizes)
-    return used
-
-
-def _entries(cell: Cell) -> list[tuple[str, str]]:
-    """The kind and name of each of a cell's arrays."""
+    _input_shapes(params)
     layout = cell.layout
-    names = {"input": layout.inputs, "bias": layout.inputs, "recurrent": layout.recurrent, "vector": layout.vectors}
-    return [(kind, name) for kind in names for name in names[kind]]
+    given = [(kind, name) for kind, arrays in params.items() for name in arrays]
+    if missing := [entry for entry in layout.weights if entry not in given]:
+        raise UserError(f"params are not those of {cell.name}: they lack {_listed(missing)}.")
+    if foreign := [entry for entry in given if entry not in layout.weights and entry not in layout.unreachable]:
+        raise UserError(f"params are not those of {cell.name}, which has no {_listed(foreign)}.")
+
+    arrays = {(kind, name): _as_weights(params[kind][name], (kind, name)) for kind, name in layout.weights}
+    for entry, x in arrays.items():
+        if x.shape != layout.weights[entry].shape:
+            raise UserError(
+                f"params{_listed([entry])} has the shape {x.shape}, but {layout.input_size} inputs and "
+                f"{layout.width} units need {layout.weights[entry].shape}."
+            )
+    return _as_params(cell, arrays)
 
 
-def _listed(entries: Sequence[tuple[str, str]]) -> str:
+def _as_weights(x: Any, entry: Entry) -> Any:
+    # An array stays where it is, in its own type.
+    is_array = isinstance(x, Array | np.ndarray | jax.ShapeDtypeStruct) and jnp.issubdtype(x.dtype, jnp.floating)
+    return x if is_array else as_array(x, f"params{_listed([entry])}")
+
+
+def _listed(entries: Sequence[Entry]) -> str:
     return ", ".join(f"[{kind!r}][{name!r}]" for kind, name in entries)
-
-
-def _check_shapes(params: CellParams, sizes: tuple[int, int] | None) -> None:
-    first, matrix = next(iter(params["input"].items()))
-    if matrix.ndim != 2 or not matrix.size:
-        raise UserError(f"params['input'][{first!r}] must be a [D, H] matrix, not of shape {matrix.shape}.")
-    width, units = sizes or matrix.shape
-    shapes = {"input": (width, units), "bias": (units,), "recurrent": (units, units), "vector": (units,)}
-    for kind, arrays in params.items():
-        for name, x in arrays.items():
-            if x.shape != shapes[kind]:
-                raise UserError(
-                    f"params{_listed([(kind, name)])} has the shape {x.shape}, but {width} inputs and {units} units "
-                    f"need {shapes[kind]}."
-                )
 
 
 def join(arrays: dict[str, Array], names: Sequence[str]) -> Array:

@@ -1,4 +1,4 @@
-"""Options: each keyword-only argument with a default, in a task's `__init__`, an optimiser or a schedule."""
+"""Options: each keyword-only argument with a default, of a cell, block, task, optimiser or schedule."""
 
 import functools
 import inspect
@@ -7,8 +7,11 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from gru_research.core.errors import UserError
+from gru_research.core.errors import UserError, unknown
 from gru_research.core.settings import convert
+
+# Options that were set, as hashable pairs.
+Chosen = tuple[tuple[str, Any], ...]
 
 _PLAIN = (bool, int, float, str)
 
@@ -57,6 +60,16 @@ def typed(function: Callable[..., Any], name: str, value: Any, key: str) -> Any:
     if kind not in _PLAIN and typing.get_origin(kind) is not Literal:
         raise UserError(f"{key} cannot be set: an option is a bool, int, float, str or Literal. Annotate it as one.")
     return convert(value, kind, key)
+
+
+def choose(function: Callable[..., Any], chosen: Chosen, values: Mapping[str, Any]) -> Chosen:
+    """`chosen` with more `values`. Options at their default are left out, so that equal choices compare equal."""
+    known, merged = defaults(function), dict(chosen)
+    for name, value in values.items():
+        if name not in known:
+            raise unknown(f"option of {function.__name__}:", name, known)
+        merged[name] = typed(function, name, value, f"The option {name}")
+    return tuple(sorted((name, value) for name, value in merged.items() if value != known[name]))
 
 
 def _without_none(kind: Any) -> Any:

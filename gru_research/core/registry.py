@@ -1,4 +1,4 @@
-"""Cells, tasks, optimisers and schedules by name. A user's definition hides a built-in one."""
+"""Cells, blocks, tasks, optimisers and schedules by name. A user's definition hides a built-in one."""
 
 import functools
 import importlib

@@ -24,7 +24,7 @@ class Table(NamedTuple):
 def layer_of(name: str) -> str:
     """The layer that holds a parameter: `encoder/layer0_forward` for `encoder/layer0_forward/bias/z`."""
     parts = name.split("/")
-    in_cell = len(parts) > 2 and parts[-2] in ("input", "bias", "recurrent", "vector")
+    in_cell = len(parts) > 2 and parts[-2] in ("input", "bias", "recurrent", "vector", "param", "matrix")
     return "/".join(parts[:-2] if in_cell else parts[:-1]) or name
 
 

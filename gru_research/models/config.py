@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from flax import nnx
 
+from gru_research.blocks.definition import Block, find_block
 from gru_research.cells.catalogue import find_cell
 from gru_research.cells.config import GatesConfig
 from gru_research.cells.definition import REGISTRY, Cell
@@ -23,12 +24,16 @@ def _drops_along_time(config: Any) -> bool:
     return config.model.dropout.kind == "zoneout" or bool(config.model.changed_cell().layout.products)
 
 
+def _is_stack(config: Any) -> bool:
+    return config.model.layers > 1 or config.model.block != "plain"
+
+
 def _drops_activations(config: Any) -> bool:
     rates = config.model.dropout
-    return bool(rates.embedding or rates.output or (rates.vertical and config.model.layers > 1))
+    return bool(rates.embedding or rates.output or (rates.vertical and _is_stack(config)))
 
 
-_STACK = Needs("several layers, or translation", lambda c: c.model.layers > 1 or "translation" in c.topics)
+_STACK = Needs("several layers, a block, or translation", lambda c: _is_stack(c) or "translation" in c.topics)
 _PRODUCTS = Needs("zoneout, or a cell that calls g.recur", _drops_along_time)
 _HORIZONTAL = Needs("horizontal dropout that acts", lambda c: c.model.dropout.horizontal and _drops_along_time(c))
 _MATRICES = Needs("a cell that calls g.recur", lambda c: c.model.changed_cell().layout.products)
@@ -48,7 +53,7 @@ def _penalty(doc: str) -> Any:
 class DropoutConfig(Settings):
     """Dropout rates."""
 
-    vertical: float = _rate("Between recurrent layers, and on the encoder's outputs.", _STACK)
+    vertical: float = _rate("Between recurrent layers or inside blocks, and on the encoder's outputs.", _STACK)
     embedding: float = _rate("On embeddings, or on the inputs of a sequence task.")
     output: float = _rate("Before the output layer.")
     horizontal: float = _rate("Along time, inside the recurrence.", _PRODUCTS)
@@ -70,6 +75,9 @@ class ModelConfig(Settings):
     """The network."""
 
     cell: str = setting("gru", "A built-in cell, or one from --cells.")
+    cell_options: dict[str, Any] = setting({}, "An option of the cell.")
+    block: str = setting("plain", "What each layer does around its cell: a built-in block, or one from --cells.")
+    block_options: dict[str, Any] = setting({}, "An option of the block.")
     hidden_size: int = setting(256, "Units in a recurrent layer.", least=1)
     layers: int = setting(1, "Recurrent layers; for translation, in the encoder and in the decoder.", least=1)
     embedding_size: int = setting(128, "Width of word embeddings.", least=1, topic="embeddings")
@@ -98,17 +106,29 @@ class ModelConfig(Settings):
     gates: GatesConfig = setting(GatesConfig(), "Per-gate settings.")
     dropout: DropoutConfig = setting(DropoutConfig(), "Dropout.")
 
-    def changed_cell(self) -> Cell:
-        """The cell that `cell` names, with the changes in `gates`."""
-        return self.gates.apply(find_cell(self.cell))
+    def sized_cell(self, cell: Cell) -> Cell:
+        """`cell` with its options, in a layer of `hidden_size` above another."""
+        # Not noted as read: a user's model may give the cell another width, and should be told so.
+        width = vars(self)["hidden_size"]
+        return cell.with_options(**self.cell_options).sized(width, width)
+
+    def changed_cell(self, cell: Cell | None = None) -> Cell:
+        """`sized_cell` with the changes in `gates`. By default it is the cell that `cell` names."""
+        return self.gates.apply(self.sized_cell(cell or find_cell(self.cell)))
+
+    def chosen_block(self) -> Block:
+        """The block that `block` names, with its options."""
+        return find_block(self.block).with_options(**self.block_options)
 
     def recurrent(self, cell: Cell, input_size: int, rngs: nnx.Rngs, **options: Any) -> Recurrent:
-        """A `Recurrent` with the width, layers, backend, precision and `remat` set here, and any other `options`."""
+        """A `Recurrent` with the width, layers, block, backend, precision and `remat` set here, and more `options`."""
         own: dict[str, Any] = {"layers": self.layers, "backend": self.backend, "remat": self.remat}
-        own["dtype"] = compute_dtype(self.precision)
+        own |= {"block": self.chosen_block(), "dtype": compute_dtype(self.precision)}
         return Recurrent(cell, input_size, self.hidden_size, rngs=rngs, **own | options)
 
     def _assign(self, name: str, value: Any, key: str) -> None:
         if isinstance(value, Cell) and REGISTRY.get(value.name) is not value:
             raise UserError(f"This variant of {value.name} needs a name of its own: call its .named(...).")
+        if isinstance(value, Block) and value.chosen:
+            raise UserError(f"Set the options of {value.name} in model.block_options.")
         super()._assign(name, value, key)

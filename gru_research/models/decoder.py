@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
 from gru_research.cells.definition import Cell
-from gru_research.cells.parameters import CellParams, init_cell
+from gru_research.cells.parameters import init_cell
+from gru_research.core.errors import UserError
 from gru_research.core.noise import Dropout
 from gru_research.core.numerics import matmul, widen
 from gru_research.models.attention import Attention
@@ -20,7 +21,8 @@ from gru_research.models.decoder_step import Carry, DecoderStep, Features, Masks
 from gru_research.models.recurrent import trainable, values
 from gru_research.recurrence import backends
 from gru_research.recurrence.links import Wiring, directly
-from gru_research.recurrence.step import Loop, biased, horizontal_dropout, input_weights, loop_weights, project
+from gru_research.recurrence.preparation import horizontal_dropout, input_bias, input_matrix, loop_weights, project
+from gru_research.recurrence.step import Loop, biased
 
 
 class Decoder(nnx.Module):
@@ -35,69 +37,87 @@ class Decoder(nnx.Module):
     def __init__(
         self, config: ModelConfig, cell: Cell, source_size: int, output_size: int, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
-        units, glorot = config.hidden_size, jax.nn.initializers.glorot_uniform()
+        glorot = jax.nn.initializers.glorot_uniform()
         self.place, self.output_size, self.dtype = config.attention, output_size, dtype
-        self.stack = config.recurrent(
-            cell,
-            config.embedding_size + (output_size if self.place == "inside" else 0),
-            rngs,
-            dtype=dtype,
-            time_major=True,
-        )
-        self.recurrence = DecoderStep(self.stack.cell, self.stack.names, self.place, config.attention_score)
-        self.bridge = trainable(
-            {
-                "matrix": glorot(rngs.params(), (source_size, config.layers * units)),
-                "bias": jnp.zeros(config.layers * units),
-            }
-        )
-        features = 2 * units if self.place == "conditional" else units
+        feed = output_size if self.place == "inside" else 0
+        self.stack = stack = config.recurrent(cell, config.embedding_size + feed, rngs, dtype=dtype, time_major=True)
+        second = self._second_sizes() if self.place == "conditional" else None
+        block = None if stack.is_plain else stack.block
+        self.recurrence = DecoderStep(stack.cell, block, stack.layers, second, self.place, config.attention_score)
+
+        bridged = stack.input_size if self._is_primed else config.layers * config.hidden_size
+        self.bridge = trainable({"matrix": glorot(rngs.params(), (source_size, bridged)), "bias": jnp.zeros(bridged)})
+        features = stack.output_size + (second[0] if second else 0)
         readout = {"matrix": glorot(rngs.params(), (features, output_size)), "bias": jnp.zeros(output_size)}
         self.readout = trainable(readout | ({"gain": jnp.ones(output_size)} if config.layer_norm else {}))
         if self.place != "none":
-            context = units if self.place == "conditional" else output_size
-            self.attention = Attention(config.attention_score, source_size, units, context, dtype, rngs)
-        if self.place == "conditional":
-            self.second = trainable(init_cell(cell, rngs.params(), units, units))
+            query = stack.cell_of(stack.names[0]).layout.output_size if second else stack.output_size
+            context = second[0] if second else output_size
+            self.attention = Attention(config.attention_score, source_size, query, context, dtype, rngs)
+        if second:
+            self.second = trainable(init_cell(cell, rngs.params(), *second))
 
-    def _cells(self) -> dict[str, CellParams]:
-        cells = {name: self.stack.params(name) for name in self.stack.names}
-        return cells | ({"second": values(self.second)} if self.place == "conditional" else {})
+    def _second_sizes(self) -> tuple[int, int]:
+        """The width of the context, and that of the cell which reads it. That cell goes on from the first's states."""
+        if not self.stack.layers[0].cell:
+            raise UserError(f"model.attention=conditional needs a cell in the first layer of {self.stack.block.name}.")
+        cell = self.stack.cell_of(self.stack.names[0])
+        usual = cell.layout.output_size, cell.layout.width
+        return usual if cell.sized(*usual).layout.shapes == cell.layout.shapes else cell.sizes
+
+    @property
+    def _is_primed(self) -> bool:
+        """Whether the source sets the states by way of a first step. Not any numbers will do for a declared state."""
+        return bool(self.stack.cell.declared) or not self.stack.is_plain
 
     def start(self, summary: Float[Array, "N D"]) -> Carry:
         """The state before the first word."""
-        bridge, cell = values(self.bridge), self.stack.cell
+        bridge = values(self.bridge)
         first = jnp.tanh(widen(matmul(summary, bridge["matrix"], self.dtype)) + bridge["bias"][None])
-        states = [(h,) * len(cell.state) for h in jnp.split(first, len(self.stack.names), axis=-1)]
+        if self._is_primed:
+            states = self.stack(first[None]).state
+        else:
+            states = [(h,) * len(self.stack.cell.state) for h in jnp.split(first, len(self.stack.names), axis=-1)]
         return Carry(states, jnp.zeros((len(summary), self.output_size)) if self.place == "inside" else None)
 
     def wire(self, source: Float[Array, "B S D"], mask: Bool[Array, "B S"]) -> Wiring:
         """Everything that is the same at every step."""
-        cell, readout = self.stack.cell, values(self.readout)
+        readout = values(self.readout)
         matrices: dict[str, Array] = {"readout": readout.pop("matrix")}
         vectors: dict[str, Any] = {"readout": {name: x[None] for name, x in readout.items()}}
-        for name, params in self._cells().items():
-            recurrent, vectors[f"{name}/vectors"] = loop_weights(cell, params, self.dtype)
+        for name, cell in self.recurrence.cells.items():
+            params = values(self.second) if name == "second" else self.stack.params(name)
+            recurrent, vectors[f"{name}/vectors"] = loop_weights(cell.layout, params, self.dtype)
             matrices |= {f"{name}/{k}": matrix for k, matrix in recurrent.items()}
-            matrix, vectors[f"{name}/bias"] = input_weights(cell, params, self.dtype)
-            if name == self.stack.names[0] and self.place == "inside":
-                matrix, matrices["feed"] = jnp.split(matrix, [len(matrix) - self.output_size])
-            matrices[f"{name}/input"] = matrix
+            matrices[f"{name}/input"] = input_matrix(cell.layout, params, self.dtype)
+            vectors[f"{name}/bias"] = input_bias(cell.layout, params)
+        if self.stack.is_plain and self.place == "inside":
+            first = f"{self.stack.names[0]}/input"
+            matrices[first], matrices["feed"] = jnp.split(matrices[first], [len(matrices[first]) - self.output_size])
+        for number, layer in enumerate(() if self.stack.is_plain else self.stack.layers):
+            weights = self.stack.block_params(layer)
+            matrices |= {f"block{number}/{name}": matrix for name, matrix in weights["matrix"].items()}
+            vectors[f"block{number}"] = weights["param"]
         memory = None
         if self.place != "none":
             matrices, memory = matrices | self.attention.matrices(), self.attention.memory(source, mask)
         return Wiring({name: matrix.astype(self.dtype) for name, matrix in matrices.items()}, vectors, memory)
 
     def _project(self, wiring: Wiring, embedded: Float[Array, "T N D"]) -> list[Array]:
-        first, units = self.stack.names[0], self.stack.hidden_size
-        return biased(
-            project(embedded, wiring.matrices[f"{first}/input"], units), wiring.vectors[f"{first}/bias"], units
-        )
+        """What the step is given."""
+        if not self.stack.is_plain:
+            return [embedded.astype(self.dtype)]
+        first = self.stack.names[0]
+        widths = self.stack.cell_of(first).layout.input_widths
+        projected = project(embedded, wiring.matrices[f"{first}/input"], widths)
+        return biased(projected, wiring.vectors[f"{first}/bias"], widths)
 
     def _masks(self, embedded: Float[Array, "T N D"], dropout: Dropout) -> Masks:
-        shape, states = (embedded.shape[0], embedded.shape[1], self.stack.hidden_size), len(self.stack.cell.state)
-        controls = {name: horizontal_dropout(dropout.fold(name), states, shape) for name in self._cells()}
-        scales = {name: dropout.scale(f"below_{name}", shape, dropout.vertical) for name in self.stack.names[1:]}
+        steps, rows, _ = embedded.shape
+        cells = self.recurrence.cells
+        controls = {name: horizontal_dropout(dropout.fold(name), cells[name].layout, steps, rows) for name in cells}
+        widths = {layer.dropout_name(k): width for layer in self.stack.layers for k, width in enumerate(layer.dropped)}
+        scales = {name: dropout.scale(name, (steps, rows, width), dropout.vertical) for name, width in widths.items()}
         return Masks(controls, scales | {"output": self._output_scale(embedded, dropout)})
 
     def _output_scale(self, embedded: Float[Array, "T N D"], dropout: Dropout) -> Array | None:
@@ -114,7 +134,8 @@ class Decoder(nnx.Module):
     def loop(self, wiring: Wiring, carry: Carry, embedded: Float[Array, "T B D"], dropout: Dropout) -> Loop:
         """What a backend needs in order to run `recurrence` over known targets."""
         first, masks = self.stack.names[0], self._masks(embedded, dropout)
-        outside = [f"{first}/input", f"{first}/bias", *(() if self.place == "inside" else ("readout", "output"))]
+        outside = [f"{first}/input", f"{first}/bias"] if self.stack.is_plain else []
+        outside += [] if self.place == "inside" else ["readout", "output"]
 
         def inside(parts: Mapping[str, Any]) -> dict[str, Any]:
             return {name: x for name, x in parts.items() if name not in outside}

@@ -7,23 +7,28 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from gru_research.blocks.definition import Block
+from gru_research.blocks.history import History
+from gru_research.blocks.layer import Layer
+from gru_research.blocks.tracing import LayerSizes
 from gru_research.cells.definition import Cell
-from gru_research.cells.layout import State
+from gru_research.cells.gates import Init
+from gru_research.cells.state import Shape, States
 from gru_research.core.numerics import standardise, widen
 from gru_research.models.config import Place, Score
-from gru_research.recurrence.links import Links, pieces
-from gru_research.recurrence.step import Controls, advance_joined
+from gru_research.recurrence.links import Links, cut, pieces
+from gru_research.recurrence.step import Controls, advance
 
 
 class Carry(NamedTuple):
     """Each layer's states, and with input feeding the last readout."""
 
-    states: list[State]
+    states: list[States]
     feed: Float[Array, "N R"] | None
 
 
 class Masks(NamedTuple):
-    """Dropout: along time by cell, and the scales below each later layer and on the "output"."""
+    """Dropout: along time by cell, and the scales inside the layers and on the "output"."""
 
     controls: dict[str, Controls]
     scales: dict[str, Array | None]
@@ -48,10 +53,18 @@ def scaled(x: Array, scale: Array | None) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class DecoderStep:
-    """The layers `names` of `cell`, with attention in `place`. Calling it does what must be inside the loop."""
+    """`layers` of `cell` in a `block`, with attention in `place`. Calling it does what must be inside the loop.
+
+    Attributes:
+        block: None for plain layers. The first one's input projections are then made before the loop, and the step is
+            given those. With a block it is given the embeddings.
+        second: The sizes of a conditional decoder's second cell.
+    """
 
     cell: Cell
-    names: tuple[str, ...]
+    block: Block | None
+    layers: tuple[LayerSizes, ...]
+    second: tuple[int, int] | None
     place: Place
     score: Score
 
@@ -59,6 +72,12 @@ class DecoderStep:
     def name(self) -> str:
         """What messages call it."""
         return f"the {self.cell.name} decoder"
+
+    @property
+    def cells(self) -> dict[str, Cell]:
+        """Each cell at its sizes, by name."""
+        sizes = {layer.names[0]: layer.cell for layer in self.layers} | {"second": self.second}
+        return {name: self.cell.sized(*each) for name, each in sizes.items() if each}
 
     def __call__(self, links: Links, carry: Carry, projected: list[Array], masks: Masks) -> tuple[Carry, Any]:
         if self.place == "inside":
@@ -75,30 +94,53 @@ class DecoderStep:
     def _attend(self, links: Links, top: Array) -> Array:
         return links.attend(top if self.score == "dot" else links.multiply("query", top))
 
-    def _recur(self, links: Links, carry: Carry, projected: list[Array], masks: Masks) -> tuple[list[State], Features]:
-        units = carry.states[0][0].shape[-1]
+    def _advance(self, links: Links, masks: Masks, name: str, state: States, projected: list[Array]) -> States:
+        def product(index: int, operand: Array) -> Array:
+            return links.multiply(f"{name}/{index}", operand)
 
-        def added(name: str, operand: Array, parts: list[Array]) -> list[Array]:
-            return [a + b for a, b in zip(pieces(links.multiply(name, operand), units), parts, strict=True)]
+        vectors = links.vectors[f"{name}/vectors"]
+        return advance(self.cells[name], state, projected, product, vectors, masks.controls[name])[0]
 
-        def advance(name: str, state: State, below: Array | None) -> State:
-            inputs = projected
-            if below is not None:
-                inputs = added(f"{name}/input", below, pieces(links.vectors[f"{name}/bias"], units))
-            elif carry.feed is not None:
-                inputs = added("feed", carry.feed, projected)
-            vectors, controls = links.vectors[f"{name}/vectors"], masks.controls[name]
-            return advance_joined(
-                self.cell, state, inputs, lambda k, h: links.multiply(f"{name}/{k}", h), vectors, controls
-            )[0]
+    def _project(self, links: Links, name: str, x: Array) -> list[Array]:
+        bias = pieces(links.vectors[f"{name}/bias"], self.cells[name].layout.input_widths)
+        return _added(links.multiply(f"{name}/input", x), bias)
 
-        states, context = [advance(self.names[0], carry.states[0], None)], None
-        if self.place == "conditional":
-            context = self._attend(links, states[0][0])
-            states[0] = advance("second", states[0], context)
-        for name, state in zip(self.names[1:], carry.states[1:], strict=True):
-            states.append(advance(name, state, scaled(states[-1][0], masks.scales[name])))
+    def transition(
+        self, links: Links, masks: Masks, layer: LayerSizes, state: States, x: Array | list[Array]
+    ) -> tuple[States, Array | None]:
+        """One layer's cell, on its input or on a list of its projections. It also gives any context that it took."""
+        name = layer.names[0]
+        state = self._advance(links, masks, name, state, x if isinstance(x, list) else self._project(links, name, x))
+        if self.place != "conditional" or layer.place.number:
+            return state, None
+        context = self._attend(links, state[0])
+        return self._advance(links, masks, "second", state, self._project(links, "second", context)), context
+
+    def _recur(self, links: Links, carry: Carry, projected: list[Array], masks: Masks) -> tuple[list[States], Features]:
+        if self.block:
+            return self._recur_in_blocks(self.block, links, carry, projected, masks)
+        if carry.feed is not None:
+            projected = _added(links.multiply("feed", carry.feed), projected)
+        first, context = self.transition(links, masks, self.layers[0], carry.states[0], projected)
+        states = [first]
+        for layer, state in zip(self.layers[1:], carry.states[1:], strict=True):
+            below = scaled(states[-1][0], masks.scales[layer.dropout_name(0)])
+            states.append(self.transition(links, masks, layer, state, below)[0])
         return states, Features(states[-1][0], context)
+
+    def _recur_in_blocks(
+        self, block: Block, links: Links, carry: Carry, embedded: list[Array], masks: Masks
+    ) -> tuple[list[States], Features]:
+        x = widen(jnp.concatenate(embedded if carry.feed is None else [*embedded, carry.feed], axis=-1))[None]
+        states, contexts = [], []
+        for layer, state in zip(self.layers, carry.states, strict=True):
+            cell_state, remembered = layer.split(state)
+            supplier = _Supplier(self, links, masks, layer, cell_state)
+            history = History(jnp.ones(x.shape[:2], bool), None, remembered)
+            x = block(Layer(layer.place, supplier, history), x)
+            states.append(layer.join(supplier.state, history))
+            contexts.append(supplier.context)
+        return states, Features(x[0], contexts[0])
 
     def read_out(self, links: Links, features: Features) -> Array:
         """The vectors `[N, R]` for the output layer, for any number of steps in order of sentence."""
@@ -109,3 +151,33 @@ class DecoderStep:
         if "gain" in readout:
             total = normalise(total, readout["gain"])
         return jnp.tanh(total + readout["bias"])
+
+
+def _added(product: Array, parts: list[Array]) -> list[Array]:
+    return [a + b for a, b in zip(cut([product], [part.shape[-1] for part in parts]), parts, strict=True)]
+
+
+@dataclasses.dataclass
+class _Supplier:
+    """Answers one layer's block on a single step, whose time axis has length 1."""
+
+    step: DecoderStep
+    links: Links
+    masks: Masks
+    layer: LayerSizes
+    state: States
+    context: Array | None = None
+
+    def look_up(self, name: str, shape: Shape, init: Init) -> Array:
+        return self.links.vectors[f"block{self.layer.place.number}"][name]
+
+    def multiply(self, name: str, x: Array, width: int, init: Init) -> Array:
+        product = self.links.multiply(f"block{self.layer.place.number}/{name}", x.reshape(-1, x.shape[-1]))
+        return product.reshape(*x.shape[:-1], width)
+
+    def recur(self, x: Array, width: int) -> Array:
+        self.state, self.context = self.step.transition(self.links, self.masks, self.layer, self.state, x[0])
+        return self.state[0][None]
+
+    def drop(self, number: int, x: Array) -> Array:
+        return scaled(x[0], self.masks.scales[self.layer.dropout_name(number)])[None]

@@ -37,16 +37,16 @@ class LanguageModel(nnx.Module):
         self.layer, self.tied, self.scaled = layer, config.tie_embeddings, config.scale_embeddings
         self.embedding = embeddings(rngs.params(), VOCABULARY, layer.size, config.embedding_size, layer.shards)
         self.encoder = config.recurrent(cell, config.embedding_size, rngs, dtype=layer.dtype, time_major=True)
-        width = config.embedding_size if self.tied else config.hidden_size
-        self.projects = width != config.hidden_size
+        width = config.embedding_size if self.tied else self.encoder.output_size
+        self.projects = width != self.encoder.output_size
         if self.projects:
-            self.readout = nnx.Param(jax.nn.initializers.lecun_normal()(rngs.params(), (config.hidden_size, width)))
+            shape = self.encoder.output_size, width
+            self.readout = nnx.Param(jax.nn.initializers.lecun_normal()(rngs.params(), shape))
         self.output = output_parameters(rngs.params(), VOCABULARY, layer, width, self.tied)
 
     def initial_states(self, rows: int) -> States:
         """The states at the start of a text."""
-        shape = rows, self.encoder.hidden_size
-        return [tuple(jnp.zeros(shape, jnp.float32) for _ in self.encoder.cell.state) for _ in self.encoder.names]
+        return self.encoder.initial_state(rows)
 
     def read(self, ids: Int[Array, "T B"], states: States, dropout: Dropout) -> Reading:
         """Runs the layers over a window."""

@@ -67,7 +67,10 @@ class Seq2Seq(nnx.Module):
         if self.layer_norm:
             states = normalise(states, values(self.encoder_gain))
         states = dropout.apply("encoded", states, dropout.vertical)
-        summary = jnp.concatenate([final[0] for final in finals[-len(self.encoder.directions) :]], axis=-1)
+        if self.encoder.is_plain:
+            summary = jnp.concatenate([final[0] for final in finals[-len(self.encoder.directions) :]], axis=-1)
+        else:
+            summary = widen(states).sum(0) / jnp.maximum(mask.sum(1, keepdims=True), 1)
         return Encoded(states.swapaxes(0, 1), mask, summary)
 
     def decode(
@@ -110,11 +113,11 @@ class Seq2Seq(nnx.Module):
         is_word = encoded.mask & (source != EOS)
 
         def as_beams(tree: Any) -> Any:
-            return jax.tree.map(lambda x: x.reshape(*beams, x.shape[-1]), tree)
+            return jax.tree.map(lambda x: x.reshape(*beams, *x.shape[1:]), tree)
 
         def step(state: Carry, words: Int[Array, "B K"]) -> Prediction:
             embedded = self._embed("target", words.reshape(1, -1), dropout)
-            carry = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), state)
+            carry = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), state)
             carry, hidden, attention = self.decoder.step(wiring, carry, embedded, dropout)
             attention = jnp.zeros((*beams, source.shape[1])) if attention is None else attention
             return Prediction(predict(as_beams(hidden)), widen(attention) * is_word[:, None], as_beams(carry))

@@ -19,7 +19,7 @@ class Tagger(nnx.Module):
 
     def __init__(self, config: ModelConfig, cell: Cell, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
         self.encoder = config.recurrent(cell, inputs, rngs, time_major=True)
-        matrix = jax.nn.initializers.glorot_uniform()(rngs.params(), (config.hidden_size, outputs))
+        matrix = jax.nn.initializers.glorot_uniform()(rngs.params(), (self.encoder.output_size, outputs))
         self.output = trainable({"matrix": matrix, "bias": jnp.zeros(outputs)})
 
     def hidden(self, batch: Batch, dropout: Dropout) -> Float[Array, "B T H"]:

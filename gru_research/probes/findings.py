@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from gru_research.cells.catalogue import find_cell
 from gru_research.cells.definition import Cell
-from gru_research.cells.parameters import CellParams, check_params
+from gru_research.cells.parameters import CellParams, check_params, sized_for
 from gru_research.core.arguments import Count, Size, checked
 from gru_research.core.errors import UserError
 from gru_research.core.noise import NO_DROPOUT
@@ -23,8 +23,9 @@ from gru_research.probes.half_life import half_lives
 from gru_research.probes.options import EXPONENTS, JACOBIAN_STEPS
 from gru_research.probes.recording import Recording, record
 from gru_research.recurrence.identity import pinned
+from gru_research.recurrence.preparation import prepare
 from gru_research.recurrence.step import Unrolled
-from gru_research.recurrence.unroll import prepare, to_time_major
+from gru_research.recurrence.unroll import to_time_major
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +109,7 @@ def probe_cell(
     `loss` maps what `unroll` returns to a number. By default it is the last output's component along a random
     direction, so that the norm at lag 0 is 1. The other arguments are those of `unroll` and of `examine`.
     """
-    cell = pinned(find_cell(cell))
+    cell = pinned(sized_for(find_cell(cell), params))
     params = check_params(cell, params)
     ordered, mask, _ = to_time_major(inputs, lengths, None, None, False)
     if not ordered.size:

@@ -17,7 +17,7 @@ from gru_research.cells.definition import Cell
 from gru_research.cells.gates import Gates
 from gru_research.probes import jaxprs
 from gru_research.recurrence.links import Wiring, directly
-from gru_research.recurrence.step import Inputs, Observer, advance_joined
+from gru_research.recurrence.step import Inputs, Observer, advance
 
 _SATURATING, _UNSATURATED = ("tanh", "logistic"), 4.0
 
@@ -49,7 +49,7 @@ class Transition:
         with jax.default_matmul_precision("highest"):
             links, _ = directly(self.weights, self.sizes[0], jnp.float32)
             return flatten(
-                advance_joined(self.cell, self.states(state), x[0], links.multiply, links.vectors, x[1], observe)[0]
+                advance(self.cell, self.states(state), x[0], links.multiply, links.vectors, x[1], observe)[0]
             )
 
 

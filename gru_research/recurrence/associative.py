@@ -1,15 +1,32 @@
-"""Cells of the form `h' = a * h + b`, such as minGRU, in logarithmic depth."""
+"""Cells whose states are affine in themselves, unit by unit, such as minGRU and the LRU, in logarithmic depth."""
 
 import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gru_research.cells.definition import Cell
-from gru_research.recurrence.step import Controls, Loop, Step, Unrolled, advance_joined
+from gru_research.cells.state import States
+from gru_research.recurrence.links import directly
+from gru_research.recurrence.step import Inputs, Loop, Step, Unrolled, take_step
 
-Affine = tuple[Array, Array]
+
+class Affine(NamedTuple):
+    """`new[i] = sum(a[i][j] * old[j] for j) + b[i]`, over the states of a group."""
+
+    a: list[list[Array]]
+    b: list[Array]
+
+    def scale(self, old: Sequence[Array]) -> list[Array]:
+        """The linear part."""
+        return [functools.reduce(operator.add, map(operator.mul, row, old)) for row in self.a]
+
+    def __call__(self, old: Sequence[Array]) -> list[Array]:
+        return list(map(operator.add, self.scale(old), self.b))
 
 
 def obstacle(step: Step) -> str | None:
@@ -18,29 +35,48 @@ def obstacle(step: Step) -> str | None:
     return None if affine else f"the update of {step.name} is not of the form a * h + b"
 
 
+def _transposed(matrix: Sequence[Sequence[Array]]) -> list[list[Array]]:
+    return [list(row) for row in zip(*matrix, strict=True)]
+
+
 def _compose(first: Affine, second: Affine) -> Affine:
-    return second[0] * first[0], second[0] * first[1] + second[1]
+    return Affine(_transposed([second.scale(column) for column in _transposed(first.a)]), second(first.b))
+
+
+def _coefficients(step: Callable[[States, Inputs], States], group: Sequence[int], state: States, x: Inputs) -> Affine:
+    """One step of a `group`. Of `state`, only the earlier groups count."""
+
+    def update(*old: Array) -> list[Array]:
+        own = dict(zip(group, old, strict=True))
+        new = step(tuple(own.get(k, other) for k, other in enumerate(state)), x)
+        return [new[k] for k in group]
+
+    zero, one = jnp.zeros_like(state[group[0]]), jnp.ones_like(state[group[0]])
+    b, linear = jax.linearize(update, *(zero for _ in group))
+    return Affine(_transposed([linear(*(one if k == j else zero for k in group)) for j in group]), b)
 
 
 @functools.partial(jax.jit, static_argnames=("cell", "reverse", "remat"))
 def run(cell: Cell, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
-    """Unrolls one direction."""
+    """Unrolls one direction, a group of states at a time."""
 
     def solve(loop: Loop) -> Unrolled:
-        (initial,) = loop.initial
+        steps, dtype = len(loop.projected), loop.projected.dtype
 
-        def coefficients(projected: list[Array], controls: Controls) -> Affine:
-            def step(h: Array) -> Array:
-                # An affine cell has no recurrent product.
-                return advance_joined(cell, (h,), projected, lambda k, x: x, loop.vectors, controls)[0][0]
+        def step(state: States, x: Inputs) -> States:
+            return take_step(cell, directly(loop.wiring, loop.shape[1], dtype)[0], state, *x)[0]
 
-            b, a = jax.jvp(step, (jnp.zeros_like(initial),), (jnp.ones_like(initial),))
-            return a, b
-
-        steps = jax.vmap(coefficients)(*loop.inputs())
-        a, b = lax.associative_scan(_compose, steps, reverse=reverse)
-        states = a * initial[None] + b
-        outputs = states if loop.controls.mask is None else jnp.where(loop.controls.mask, states, 0)
-        return Unrolled(outputs.astype(loop.projected.dtype), (states[0 if reverse else -1],))
+        # Each state before and after each step, once its group is solved.
+        before = [jnp.broadcast_to(x, (steps, *x.shape)) for x in loop.initial]
+        after = list(before)
+        for group in cell.layout.affine_groups or ():
+            each_step = jax.vmap(functools.partial(_coefficients, step, group))(tuple(before), loop.inputs())
+            so_far = lax.associative_scan(_compose, each_step, reverse=reverse)
+            for k, states in zip(group, so_far([loop.initial[k][None] for k in group]), strict=True):
+                first = loop.initial[k][None]
+                before[k] = jnp.concatenate([states[1:], first] if reverse else [first, states[:-1]])
+                after[k] = states
+        outputs = after[0] if loop.controls.mask is None else jnp.where(loop.controls.mask, after[0], 0)
+        return Unrolled(outputs.astype(dtype), tuple(x[0 if reverse else -1] for x in after))
 
     return (jax.checkpoint(solve) if remat else solve)(loop)

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import logging
 import typing
 from collections.abc import Callable, Iterator, Sequence
@@ -12,8 +13,10 @@ import jax.numpy as jnp
 
 from gru_research.core.errors import UserError, unknown
 from gru_research.core.numerics import platform
-from gru_research.recurrence import associative, reference, scan
+from gru_research.recurrence import associative, chunks, reference, scan
 from gru_research.recurrence.fused import backend as fused
+from gru_research.recurrence.no_gradient import refusing_gradient
+from gru_research.recurrence.preparation import Source
 from gru_research.recurrence.step import Loop, Step, Unrolled
 
 Backend = Literal["auto", "reference", "scan", "associative", "fused"]
@@ -82,7 +85,9 @@ def choose(backend: str, step: Step, loops: Sequence[Loop]) -> Choice:
         if reason := obstacle(backend, step, loops):
             raise UserError(f"The {backend} backend cannot run: {reason}.")
         return Choice(backend, "asked for by name")
-    if not associative.obstacle(step) and platform() != "cpu":
+    # A parallel scan holds every step's state several times over, which a matrix state cannot afford.
+    has_matrix = any(x.ndim > 2 for x in jax.tree.leaves(loops[0].initial))
+    if not associative.obstacle(step) and platform() != "cpu" and not has_matrix:
         return Choice("associative", f"the update of {step.name} is affine in its state")
     if reason := fused.obstacle(step, loops) or fused.unproven(step, loops):
         if fused.on_gpu():
@@ -99,19 +104,34 @@ def _warn_once(reason: fused.Obstacle) -> None:
 
 
 def run(
-    step: Step, loops: Sequence[Loop], reverse: Sequence[bool], backend: str = "auto", remat: bool = False
+    step: Step,
+    loops: Sequence[Loop],
+    reverse: Sequence[bool],
+    backend: str = "auto",
+    remat: bool = False,
+    sources: Sequence[Source | None] = (None, None),
 ) -> list[Unrolled]:
-    """Unrolls one direction, or both directions of a layer, which have the same shapes."""
+    """Unrolls one direction, or both directions of a layer, which have the same shapes.
+
+    Given the `sources` of the loops, `remat` can also spare their projections.
+    """
     chosen = "reference" if _by_definition.value else _record(choose(backend, step, loops)).backend
     with jax.named_scope(f"{step.name}_{chosen}"):
         if not len(loops[0].projected):
             return [Unrolled(jnp.zeros((0, *x.shape), x.projected.dtype), x.initial) for x in loops]
         if chosen == "fused":
             return fused.run(step, loops, reverse, remat)
-        one_direction = _ONE_DIRECTION[chosen]
-        if chosen != "scan" or len(loops) == 1 or platform() == "cpu":
-            return [one_direction(step, loop, back, remat) for loop, back in zip(loops, reverse, strict=True)]
-        return side_by_side(step, loops, reverse, remat)
+        one_direction = functools.partial(_ONE_DIRECTION[chosen], step)
+        if remat and chunks.pays(loops[0]):
+            results = [
+                chunks.run(functools.partial(one_direction, reverse=back, remat=False), loop, source, back)
+                for loop, back, source in zip(loops, reverse, sources, strict=False)
+            ]
+        elif chosen == "scan" and len(loops) > 1 and platform() != "cpu":
+            results = side_by_side(step, loops, reverse, remat)
+        else:
+            results = [one_direction(loop, back, remat) for loop, back in zip(loops, reverse, strict=True)]
+        return refusing_gradient(step, results)
 
 
 def side_by_side(step: Step, loops: Sequence[Loop], reverse: Sequence[bool], remat: bool) -> list[Unrolled]:

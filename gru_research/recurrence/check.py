@@ -1,6 +1,7 @@
 """`check_cell`: holds a cell to its own definition, on every backend at hand."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,23 +12,41 @@ from jax import Array, lax
 
 from gru_research.cells.catalogue import find_cell
 from gru_research.cells.definition import Cell
-from gru_research.cells.gates import Gates
-from gru_research.cells.layout import State
+from gru_research.cells.gates import Gates, Linear
 from gru_research.cells.parameters import CellParams, init_cell
+from gru_research.cells.state import Shape, States
 from gru_research.core.arguments import Size, checked
 from gru_research.core.errors import UserError
 from gru_research.core.noise import NO_DROPOUT
-from gru_research.recurrence import backends
+from gru_research.recurrence import backends, no_gradient
+from gru_research.recurrence.derivative import cuts_in_control_flow, derivative_errors
 from gru_research.recurrence.identity import pinned
-from gru_research.recurrence.unroll import prepare, step, unroll
+from gru_research.recurrence.links import plain_product
+from gru_research.recurrence.preparation import prepare, start_states
+from gru_research.recurrence.unroll import step, unroll
 
-_STEPS, _INPUTS = 6, 5
+_STEPS, _WARM_UP = 6, 3
 _LENGTHS = np.array([6, 3, 0, 1, 5])
+_MASK = np.arange(_STEPS)[:, None] < _LENGTHS[None]
+_RESETS = np.arange(_STEPS)[:, None] == np.array([2, -1, -1, -1, 3])[None]
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 2e-2}
+
+_log = logging.getLogger(__name__)
 
 
 class CellFault(UserError):
     """A cell failed one of the checks."""
+
+
+class CellReport(dict[str, float]):
+    """The largest relative error of each backend that was checked. `skipped` has all that was not, and why."""
+
+    def __init__(self) -> None:
+        self.skipped: dict[str, str] = {}
+
+    def __repr__(self) -> str:
+        errors = ", ".join(f"{name!r}: {error:.2g}" for name, error in self.items())
+        return "\n".join([f"{{{errors}}}", *(f"skipped {what}: {why}" for what, why in self.skipped.items())])
 
 
 class _Case(NamedTuple):
@@ -35,32 +54,51 @@ class _Case(NamedTuple):
 
     params: CellParams
     inputs: Array
-    initial: State
+    initial: States
+
+    def by_name(self) -> dict[str, Any]:
+        named = {f"{kind} {name!r}": x for kind, arrays in self.params.items() for name, x in arrays.items()}
+        return named | {"the inputs": self.inputs} | {f"state {k}": x for k, x in enumerate(self.initial)}
+
+    def with_arrays(self, named: dict[str, Any]) -> "_Case":
+        params = {kind: {name: named[f"{kind} {name!r}"] for name in each} for kind, each in self.params.items()}
+        return _Case(params, named["the inputs"], tuple(named[f"state {k}"] for k in range(len(self.initial))))
 
 
-_MASK = np.arange(_STEPS)[:, None] < _LENGTHS[None]
-_RESETS = np.arange(_STEPS)[:, None] == np.array([2, -1, -1, -1, 3])[None]
+def _bare_step(cell: Cell, params: CellParams, state: States, inputs: Array) -> States:
+    """The cell function itself, one gate at a time."""
+
+    def weight(kind: str, name: str, shape: Shape) -> Array:
+        if (kind, name) in cell.layout.unreachable:
+            return jnp.zeros(shape, inputs.dtype)
+        if name not in params.get(kind, {}):
+            raise CellFault(f"Cell {cell.name!r} asks for {name!r} at some batch sizes, and not at others.")
+        return params[kind][name]
+
+    def products(kind: str, operand: Array, names: tuple[str, ...], linear: Linear) -> list[Array]:
+        return [plain_product(operand, weight(kind, name, linear.matrix_shape(operand.shape[1]))) for name in names]
+
+    def project(names: tuple[str, ...], linear: Linear) -> list[Array]:
+        biases = [0 if linear.bias is None else weight("bias", name, (linear.width,))[None] for name in names]
+        return [x + bias for x, bias in zip(products("input", inputs, names, linear), biases, strict=True)]
+
+    def look_up(kind: str, name: str, shape: Shape, _: Any) -> Array:
+        return weight(kind, name, shape)[None] if kind == "vector" else weight(kind, name, shape)
+
+    g = Gates(cell.layout.width, lambda: inputs, project, functools.partial(products, "recurrent"), look_up)
+    return tuple(x.astype(inputs.dtype) for x in cell(g, state))
 
 
 def _by_definition(cell: Cell, case: _Case, reverse: bool) -> Any:
-    """The cell function itself, on one sequence at a time and one gate at a time."""
-    params = case.params
+    """The bare step, on one sequence at a time."""
 
-    def one_step(state: State, x: tuple[Array, Array, Array]) -> tuple[State, Array]:
+    def one_step(state: States, x: tuple[Array, Array, Array]) -> tuple[States, Array]:
         inputs, real, reset = x
+        old = jax.tree.map(functools.partial(jnp.where, reset), start_states(cell.layout, 1), state)
+        new = _bare_step(cell, case.params, old, inputs[None])
+        return jax.tree.map(functools.partial(jnp.where, real), new, state), new[0][0] * real
 
-        def each(kind: str, value: Callable[[str], Array]) -> Callable[[tuple[str, ...]], list[Array]]:
-            return lambda names: [value(name) if name in params[kind] else 0 * state[0] for name in names]
-
-        g = Gates(
-            each("input", lambda name: (inputs @ params["input"][name] + params["bias"][name])[None]),
-            lambda operand, names: each("recurrent", lambda name: operand @ params["recurrent"][name])(names),
-            lambda name, _: each("vector", lambda name: params["vector"][name][None])((name,))[0],
-        )
-        new = cell(g, tuple(x * ~reset for x in state))
-        return tuple(jnp.where(real, a, b) for a, b in zip(new, state, strict=True)), new[0][0] * real
-
-    def one_sequence(initial: State, xs: Any) -> Any:
+    def one_sequence(initial: States, xs: Any) -> Any:
         final, outputs = lax.scan(one_step, tuple(x[None] for x in initial), xs, reverse=reverse)
         return outputs, tuple(x[0] for x in final)
 
@@ -75,21 +113,20 @@ def _on_backend(cell: Cell, backend: Any, dtype: str, case: _Case, reverse: bool
     return outputs.astype(jnp.float32), state
 
 
-def _objective(run: Callable[[_Case, bool], Any], case: _Case) -> tuple[Array, dict[str, Any]]:
+def _objective(run: Callable[[_Case, bool], Any], case: _Case) -> tuple[Array, dict[str, Array]]:
     results = {}
     for direction, reverse in (("forward", False), ("backward", True)):
-        results[f"outputs going {direction}"], results[f"final state going {direction}"] = run(case, reverse)
+        results[f"output going {direction}"], final = run(case, reverse)
+        results |= {f"final state {k} going {direction}": x for k, x in enumerate(final)}
     rng = np.random.default_rng(1)
-    return jnp.stack(
-        [jnp.vdot(x, rng.normal(size=x.shape).astype(x.dtype)) for x in jax.tree.leaves(results)]
-    ).sum(), results
+    terms = [jnp.vdot(x, rng.normal(size=x.shape).astype(x.dtype)) for x in results.values()]
+    return jnp.stack(terms).sum(), results
 
 
 def _measure(run: Callable[[_Case, bool], Any], case: _Case) -> dict[str, np.ndarray]:
     gradients, results = jax.device_get(jax.jit(jax.grad(functools.partial(_objective, run), has_aux=True))(case))
-    named = {f"gradient of {kind} {name!r}": x for kind, xs in gradients.params.items() for name, x in xs.items()}
-    named |= {"gradient of the inputs": gradients.inputs, "gradient of the initial state": gradients.initial}
-    return {name: np.asarray(x, np.float64) for name, x in (results | named).items()}
+    results |= {f"gradient of {name}": x for name, x in gradients.by_name().items()}
+    return {name: np.asarray(x, np.float64) for name, x in results.items()}
 
 
 def _compare(cell: Cell, where: str, got: Any, wanted: Any, tolerance: float) -> float:
@@ -99,67 +136,90 @@ def _compare(cell: Cell, where: str, got: Any, wanted: Any, tolerance: float) ->
     return error
 
 
-def _check_derivative(cell: Cell, case: _Case) -> None:
-    """Autodiff against a central difference in float64, which catches a wrong hand-written derivative."""
-    rng, size = np.random.default_rng(2), 1e-6
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        point = jax.tree.map(lambda x: np.asarray(x, np.float64), case)
-        direction = jax.tree.map(lambda x: rng.normal(size=x.shape), point)
+def _make_case(cell: Cell) -> _Case:
+    """Weights near their initial values, and states that the cell has reached by itself: at others it need not work."""
+    rng, rows = np.random.default_rng(0), len(_LENGTHS)
 
-        def along(distance: Array) -> Array:
-            outputs, state = _by_definition(cell, jax.tree.map(lambda x, d: x + distance * d, point, direction), False)
-            return jnp.sin(outputs).sum() + jnp.sin(jnp.stack(state)).sum()
+    def moved(x: np.ndarray) -> np.ndarray:
+        # Zeros and ones hide mistakes. Shrinking the other values keeps a rate or a decay within its range.
+        return np.where(x == 0, 0.3 * rng.normal(size=x.shape), x * rng.uniform(0.8, 1, x.shape)).astype(np.float32)
 
-        if "stop_gradient" in str(jax.make_jaxpr(along)(0.0)):
-            return
-        value_and_slope = jax.jit(jax.value_and_grad(along))
-        (above, slope), (below, _) = jax.device_get([value_and_slope(size), value_and_slope(-size)])
-    _compare(cell, "its gradient is not the derivative of its values", slope, (above - below) / (2 * size), 1e-3)
+    @jax.jit
+    def reached(params: CellParams, inputs: Array) -> States:
+        start = start_states(cell.layout, rows)
+        return lax.scan(lambda state, x: (_bare_step(cell, params, state, x), None), start, inputs)[0]
+
+    params = jax.jit(lambda: init_cell(cell, jax.random.key(0), *cell.sizes))()
+    params = jax.tree.map(moved, jax.device_get(params))
+    inputs = rng.normal(size=(_WARM_UP + _STEPS, rows, cell.layout.input_size)).astype(np.float32)
+    return _Case(params, jnp.asarray(inputs[_WARM_UP:]), reached(params, inputs[:_WARM_UP]))
+
+
+def _check_derivative(cell: Cell, case: _Case) -> str | None:
+    """Raises for a wrong derivative. Returns why it cannot tell, if it cannot."""
+
+    def one_step(named: Any) -> States:
+        params, inputs, initial = case.with_arrays(named)
+        # Each state meets the input of every step.
+        state = tuple(jnp.concatenate([x] * _STEPS) for x in initial)
+        return _bare_step(cell, params, state, inputs.reshape(-1, inputs.shape[-1]))
+
+    errors = derivative_errors(one_step, case.by_name())
+    name = max(errors, key=errors.__getitem__)
+    if errors[name] <= _TOLERANCE["float32"]:
+        return None
+    if cuts_in_control_flow(jax.make_jaxpr(one_step)(case.by_name()).jaxpr):
+        return "the gradient is not the derivative, which a stop_gradient inside a loop or a branch may explain"
+    raise CellFault(
+        f"Cell {cell.name!r}: its gradient by {name} is not the derivative of its values "
+        f"(relative error {errors[name]:.2g}). If that is meant, pass exact_derivative=False."
+    )
 
 
 @checked
-def check_cell(cell: Cell | str, hidden_size: Size = 24, *, exact_derivative: bool = True) -> dict[str, float]:
+def check_cell(
+    cell: Cell | str, hidden_size: Size = 48, *, input_size: Size | None = None, exact_derivative: bool = True
+) -> CellReport:
     """Checks values, gradients, masks, resets, both directions and the single step, and raises `CellFault` on a fault.
 
     Args:
         cell: A cell, or its name.
         hidden_size: The width to check at.
-        exact_derivative: False for a cell whose gradient is meant to differ from its derivative. A cell that uses
-            `stop_gradient` is let off anyway.
+        input_size: That of the input. By default, the same.
+        exact_derivative: False for a cell with a surrogate gradient. One that uses `stop_gradient` needs no excuse.
 
     Returns:
-        The largest relative error of each backend that can run the cell here.
+        The largest relative error of each backend that can run the cell here, and as `.skipped` what was not checked.
     """
-    cell, rng = pinned(find_cell(cell)), np.random.default_rng(0)
+    cell, report = pinned(find_cell(cell).sized(input_size or hidden_size, hidden_size)), CellReport()
+    if cell.layout.no_gradient:
+        raise CellFault(no_gradient.message(cell))
 
-    def noise(*shape: int) -> np.ndarray:
-        return rng.normal(size=shape).astype(np.float32)
-
-    # Biases and vectors are moved off their initial values, since zeros hide mistakes.
-    params = jax.device_get(init_cell(cell, jax.random.key(0), _INPUTS, hidden_size))
-    params = jax.tree.map(lambda x: x + 0.3 * noise(*x.shape) if x.ndim == 1 else x, params)
-    initial: Any = tuple(0.5 * noise(len(_LENGTHS), hidden_size) for _ in cell.state)
-    case = _Case(params, jnp.asarray(noise(_STEPS, len(_LENGTHS), _INPUTS)), initial)
-
-    errors: dict[str, float] = {}
     with jax.default_matmul_precision("highest"):
+        case = _make_case(cell)
         wanted = _measure(functools.partial(_by_definition, cell), case)
         for name, x in wanted.items():
             if not np.isfinite(x).all():
                 raise CellFault(f"Cell {cell.name!r}: the {name} is not finite on ordinary inputs.")
-        if exact_derivative:
-            _check_derivative(cell, case)
+
         for backend in backends.NAMED:
-            dtype = "bfloat16" if backend == "fused" else "float32"
-            loop = jax.eval_shape(
-                lambda c, dtype=dtype: prepare(cell, c.params, c.inputs, None, None, None, NO_DROPOUT, dtype), case
-            )
-            if backends.obstacle(backend, cell, [loop]):
+            dtype = "float32" if backend in ("reference", "scan", "associative") else "bfloat16"
+            arguments = case.params, case.inputs, None, None, None, NO_DROPOUT, dtype
+            loop = jax.eval_shape(lambda arguments=arguments: prepare(cell, *arguments))
+            if obstacle := backends.obstacle(backend, cell, [loop]):
+                report.skipped[backend] = str(obstacle)
                 continue
             got = _measure(functools.partial(_on_backend, cell, backend, dtype), case)
             where = f"on the {backend} backend, the {{}} is not what each sequence gives alone"
-            errors[backend] = max(_compare(cell, where.format(n), got[n], wanted[n], _TOLERANCE[dtype]) for n in wanted)
+            report[backend] = max(_compare(cell, where.format(n), got[n], wanted[n], _TOLERANCE[dtype]) for n in wanted)
+
         first = jax.jit(lambda case: step(cell, case.params, case.initial, case.inputs[0], "float32")[0])(case)
-        real, expected = _MASK[0], wanted["outputs going forward"][0]
+        real, expected = _MASK[0], wanted["output going forward"][0]
         _compare(cell, "a single step is not the first of a sequence", np.asarray(first)[real], expected[real], 1e-3)
-    return errors
+
+        if not exact_derivative:
+            report.skipped["derivative"] = "exact_derivative is False"
+        elif doubt := _check_derivative(cell, case):
+            report.skipped["derivative"] = doubt
+            _log.warning("Cell %r: skipped the check of its derivative, since %s.", cell.name, doubt)
+    return report

@@ -1,11 +1,12 @@
 """How a step reaches its weights and its source. Each backend hands it these links in its own way."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
@@ -16,6 +17,9 @@ from gru_research.recurrence.scores import additive_scores
 
 # The score of a masked position. It is finite, so that a row of padding attends evenly.
 MASKED = -1e9
+
+# The width of each piece of an array, or of all of them.
+Widths = int | Sequence[int]
 
 
 class Memory(NamedTuple):
@@ -28,7 +32,7 @@ class Memory(NamedTuple):
 
 
 class Wiring(NamedTuple):
-    """All that is the same at every step: matrices in the compute type, a tree of `[1, W]` vectors, and a memory."""
+    """All that is the same at every step: matrices in the compute type, a tree of small arrays, and a memory."""
 
     matrices: Mapping[Any, Array]
     vectors: Any
@@ -56,22 +60,49 @@ class Attended(NamedTuple):
     attention: Float[Array, "*T B Q S"]
 
 
-def pieces(joined: Array, units: int) -> list[Array]:
-    """An array of gates side by side, in the pieces in which a scan should hold it.
+def cut(parts: Sequence[Array], widths: Sequence[int]) -> list[Array]:
+    """Arrays that lie side by side, as arrays of these `widths`."""
+    if [part.shape[-1] for part in parts] == list(widths):
+        return list(parts)
+    assert sum(part.shape[-1] for part in parts) == sum(widths), "the cell is not at the sizes of its loop"
+    return jnp.split(jnp.concatenate(parts, axis=-1), np.cumsum(widths[:-1]), axis=-1)
 
-    XLA's CPU backend does not vectorise a loop that slices gates out of a time step's slice, so there each run of
-    `units` columns is an array of its own: a gate, or all of `Layout.gates_together`. On an accelerator, fewer arrays
-    mean fewer kernels.
+
+def pieces(joined: Array, widths: Widths) -> list[Array]:
+    """An array of gates side by side, in the pieces in which a scan should hold it: of these `widths`, or all of one.
+
+    XLA's CPU backend does not vectorise a loop that slices gates out of a time step's slice, so there each piece is an
+    array of its own: a gate, or all of `Layout.gates_together`. On an accelerator, fewer arrays mean fewer kernels.
     """
-    gates, rest = divmod(joined.shape[-1], units)
-    return jnp.split(joined, gates, axis=-1) if platform() == "cpu" and not rest else [joined]
+    if isinstance(widths, int):
+        count, rest = divmod(joined.shape[-1], widths)
+        widths = [joined.shape[-1]] if rest else [widths] * count
+    return cut([joined], widths) if platform() == "cpu" else [joined]
 
 
-def _product(units: int, matrix: Array, operand: Float[Array, "*T N H"]) -> list[Array]:
+def block_product(operand: Float[Array, "*T N I"], blocks: Float[Array, "G heads i o"]) -> list[Array]:
+    """The product with each of G block-diagonal matrices."""
+    gates, heads, inputs, outputs = blocks.shape
+    by_head = operand.astype(blocks.dtype).reshape(*operand.shape[:-1], heads, inputs)
+    products = jnp.einsum("...hi,hio->...ho", by_head, jnp.concatenate(list(blocks), axis=-1))
+    return [x.reshape(*operand.shape[:-1], heads * outputs) for x in jnp.split(products, gates, axis=-1)]
+
+
+def plain_product(operand: Float[Array, "B I"], matrix: Array) -> Array:
+    """The product with one matrix as it is stored, written as simply as possible, to check the others against."""
+    if matrix.ndim == 2:
+        return operand @ matrix
+    heads = zip(jnp.split(operand, len(matrix), axis=-1), matrix, strict=True)
+    return jnp.concatenate([head @ block for head, block in heads], axis=-1)
+
+
+def _product(width: int, matrix: Array, operand: Float[Array, "*T N H"]) -> list[Array]:
+    if matrix.ndim == 4:
+        return block_product(operand, matrix)
     # A step makes one product. The gradient of all steps makes one for each piece, which spares joining them.
     if operand.ndim == 2:
-        return pieces(matmul(operand, matrix, matrix.dtype), units)
-    return [matmul(operand, piece, matrix.dtype) for piece in pieces(matrix, units)]
+        return pieces(matmul(operand, matrix, matrix.dtype), width)
+    return [matmul(operand, piece, matrix.dtype) for piece in pieces(matrix, width)]
 
 
 def _dot(keys: Float[Array, "B S H"], query: Float[Array, "*T B Q H"]) -> Float[Array, "*T B Q S"]:
@@ -88,10 +119,13 @@ def product_name(key: Any) -> str:
     return f"matrix {key}"
 
 
-def deferrable(wiring: Wiring, units: int) -> tuple[dict[str, Operation], dict[str, Any], dict[str, Any]]:
-    """The operations, weights and constants of `deferred_scan`."""
+def deferrable(
+    wiring: Wiring, widths: int | Mapping[Any, int]
+) -> tuple[dict[str, Operation], dict[str, Any], dict[str, Any]]:
+    """The operations, weights and constants of `deferred_scan`. Each product comes in `pieces` of its width."""
+    widths = dict.fromkeys(wiring.matrices, widths) if isinstance(widths, int) else widths
     weights: dict[str, Any] = {product_name(key): matrix for key, matrix in wiring.matrices.items()}
-    operations: dict[str, Operation] = dict.fromkeys(weights, functools.partial(_product, units))
+    operations: dict[str, Operation] = {product_name(key): functools.partial(_product, widths[key]) for key in widths}
     constants = {"vectors": wiring.vectors}
     if memory := wiring.memory:
         operations["context"], weights["context"], constants["mask"] = mix, memory.values, memory.mask

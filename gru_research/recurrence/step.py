@@ -4,31 +4,30 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax, tree
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
 from gru_research.cells.definition import Cell
-from gru_research.cells.gates import Gates
-from gru_research.cells.layout import State
-from gru_research.cells.parameters import CellParams, join
-from gru_research.core.noise import Dropout, is_off
-from gru_research.core.numerics import matmul, platform
-from gru_research.recurrence.links import Attended, Links, Memory, Wiring, pieces
+from gru_research.cells.gates import Gates, Linear
+from gru_research.cells.state import Shape, States
+from gru_research.core.errors import UserError
+from gru_research.recurrence.links import Attended, Links, Memory, Widths, Wiring, cut, pieces
 
 Observer = Callable[[str, Array, bool], Array]
 
 
 class Controls(NamedTuple):
-    """What steers a step besides its input. Each array broadcasts against the state; None switches it off.
+    """What steers a step besides its input. None switches it off.
 
     For a whole sequence each has a leading time axis, of length 1 where every step is alike.
 
     Attributes:
         mask: Where False, the step keeps the state and outputs zero.
-        resets: Where True, the state becomes zero before the step.
-        scale: Multiplies each operand of `g.recur` (dropout along time).
-        hold: For each state, the share of the old value that stays (zoneout).
+        resets: Where True, each state goes back to its start before the step.
+        scale: Multiplies each operand of `g.recur` (dropout along time). A narrower one takes its first columns.
+        hold: For each state, flattened, the share of the old value that stays (zoneout).
     """
 
     mask: Bool[Array, "*T B 1"] | None = None
@@ -50,6 +49,10 @@ class Composite(Protocol):
     def name(self) -> str:
         """What messages call it."""
 
+    @property
+    def cell(self) -> Cell:
+        """The cell that it is made of."""
+
     def __call__(self, links: Links, state: Any, projected: list[Array], controls: Any, /) -> tuple[Any, Any]:
         """The new state and the outputs."""
 
@@ -61,9 +64,10 @@ class Loop(NamedTuple):
     """One direction of one layer, ready for a backend. A `Composite` has its own trees in place of a cell's.
 
     Attributes:
-        projected: The input projections, joined in the order of `cell.layout.inputs`, in the compute type.
-        recurrent: One joined matrix for each index of `cell.layout.products`, in the compute type.
-        vectors: The learned vectors, each `[1, H]`.
+        projected: The input projections and the raw input, as in `Layout.input_widths`, in the compute type.
+        recurrent: One joined matrix for each index of `cell.layout.products`, in the compute type. With heads
+            it is `[gates, heads, inputs a head, outputs a head]`.
+        vectors: The learned vectors, each `[1, H]`, and the arrays of `g.param`.
         initial: The states before the first step.
         controls: Masks, resets and dropout.
         memory: What the step attends to. The outputs are then `Attended`.
@@ -81,16 +85,18 @@ class Loop(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         """The rows and units of the first state."""
-        return tree.leaves(self.initial)[0].shape
+        first = tree.leaves(self.initial)[0]
+        return first.shape[0], first.shape[-1]
 
     @property
     def wiring(self) -> Wiring:
         """What is the same at every step."""
         return Wiring(self.recurrent, self.vectors, self.memory)
 
-    def inputs(self, gates: int = 1) -> Inputs:
-        """What a scan runs over, in `pieces` of so many gates."""
-        return biased(self.projected, self.bias, gates * self.shape[1]), every_step(self.controls, len(self.projected))
+    def inputs(self, widths: Widths | None = None) -> Inputs:
+        """What a scan runs over, in `pieces` of these `widths`, or else as wide as the first state."""
+        projected = biased(self.projected, self.bias, widths or self.shape[1])
+        return projected, every_step(self.controls, len(self.projected))
 
 
 class Unrolled(NamedTuple):
@@ -100,79 +106,93 @@ class Unrolled(NamedTuple):
     state: Any
 
 
+def by_row(flags: Any, like: Array) -> Any:
+    """`[B, 1]` values, in a shape that broadcasts against `like`."""
+    return flags if like.ndim == 2 else flags.reshape(len(flags), *(1,) * (like.ndim - 1))
+
+
+def _start(value: float | np.ndarray, dtype: DTypeLike) -> Any:
+    return value if isinstance(value, float) else value[None].astype(dtype)
+
+
+def _held(hold: Array, old: Array, new: Array, start: float | np.ndarray) -> Array:
+    """Zoneout."""
+    hold = by_row(hold, old) if hold.shape[-1] == 1 else hold.reshape(old.shape)
+    if not np.isfinite(start).all():
+        # No share of infinity can be kept.
+        old = jnp.where(jnp.isfinite(old), old, new)
+    return hold * old + (1 - hold) * new
+
+
 def advance(
     cell: Cell,
-    state: State,
-    inputs: Sequence[Array],
-    product: Callable[[int, Array], Sequence[Array]],
-    vectors: Mapping[str, Array],
-    controls: Controls = Controls(),  # noqa: B008
-    observe: Observer = Gates.observe,
-) -> tuple[State, Array]:
-    """The new states and the output.
-
-    Args:
-        cell: The cell.
-        state: The old states.
-        inputs: One projection for each of `cell.layout.inputs`.
-        product: `product(k, operand)` gives one array for each name in `cell.layout.products[k]`.
-        vectors: The learned vectors, in shapes that broadcast against the state.
-        controls: This step's mask, resets and dropout.
-        observe: Sees, and may change, the value at each tap.
-    """
-    layout, like = cell.layout, state[0]
-    projections = dict(zip(layout.inputs, inputs, strict=True))
-
-    def fetch(arrays: Mapping[str, Array], name: str) -> Array:
-        # Weights that cannot reach the state do not exist, and any value may stand in for them.
-        return arrays[name].astype(like.dtype) if name in arrays else lax.full(like.shape, 0, like.dtype)
-
-    def multiply(operand: Array, names: tuple[str, ...]) -> list[Array]:
-        live = tuple(name for name in names if name in layout.recurrent)
-        if controls.scale is not None:
-            operand = operand * controls.scale.astype(operand.dtype)
-        parts = dict(zip(live, product(layout.products.index(live), operand), strict=True)) if live else {}
-        return [fetch(parts, name) for name in names]
-
-    old = state if controls.resets is None else tuple(jnp.where(controls.resets, 0, x) for x in state)
-    g = Gates(
-        lambda names: [fetch(projections, name) for name in names],
-        multiply,
-        lambda name, _: fetch(vectors, name),
-        observe,
-    )
-    new = tuple(x.astype(like.dtype) for x in cell(g, old))
-    if controls.hold is not None:
-        new = tuple(hold * a + (1 - hold) * b for hold, a, b in zip(controls.hold, old, new, strict=True))
-    if controls.mask is None:
-        return new, new[0]
-    kept = tuple(jnp.where(controls.mask, b, a) for a, b in zip(state, new, strict=True))
-    return kept, jnp.where(controls.mask, new[0], 0)
-
-
-def advance_joined(
-    cell: Cell,
-    state: State,
-    projected: Array | list[Array],
+    state: States,
+    projected: Sequence[Array],
     product: Callable[[int, Array], Array],
     vectors: Mapping[str, Array],
     controls: Controls = Controls(),  # noqa: B008
     observe: Observer = Gates.observe,
-) -> tuple[State, Array]:
-    """`advance`, for products whose gates lie side by side, and projections that are joined or in `pieces`."""
-    units = state[0].shape[-1]
+) -> tuple[States, Array]:
+    """The new states and the output.
 
-    def gates(parts: list[Array]) -> list[Array]:
-        return [gate for part in parts for gate in jnp.split(part, part.shape[-1] // units, axis=-1)]
+    Args:
+        cell: The cell, at the layer's sizes.
+        state: The old states.
+        projected: This step's part of `Loop.projected`, with its bias, whole or in `pieces`.
+        product: `product(k, operand)` gives the results for `cell.layout.products[k]`, side by side.
+        vectors: As in `Loop`.
+        controls: This step's mask, resets and dropout.
+        observe: Sees, and may change, the value at each tap.
+    """
+    layout, dtype, rows = cell.layout, state[0].dtype, len(state[0])
+    inputs = cut(projected, layout.input_widths)
+    projections = dict(zip(layout.inputs, inputs, strict=False))
 
-    inputs = gates(tree.leaves(projected))
-    return advance(cell, state, inputs, lambda k, x: gates([product(k, x)]), vectors, controls, observe)
+    def fetch(arrays: Mapping[str, Array], kind: str, name: str, shape: Shape) -> Array:
+        if (kind, name) in layout.weights:
+            return arrays[name].astype(dtype)
+        if (kind, name) not in layout.unreachable:
+            raise UserError(f"Cell {cell.name!r} asks for {name!r} only at times. Its weights must not vary by batch.")
+        # Weights that cannot reach the state do not exist, and any value may stand in for them.
+        return lax.full(shape, 0, dtype)
+
+    def read() -> Array:
+        return inputs[-1].astype(dtype) if layout.reads_x else lax.full((rows, layout.input_size), 0, dtype)
+
+    def project(names: tuple[str, ...], linear: Linear) -> list[Array]:
+        return [fetch(projections, "input", name, (rows, linear.width)) for name in names]
+
+    def multiply(operand: Array, names: tuple[str, ...], linear: Linear) -> list[Array]:
+        results = {}
+        if live := tuple(name for name in names if name in layout.recurrent):
+            if controls.scale is not None:
+                operand = operand * controls.scale[:, : operand.shape[1]].astype(operand.dtype)
+            index = layout.products.index(live)
+            results = dict(zip(live, cut([product(index, operand)], layout.product_widths(index)), strict=True))
+        return [fetch(results, "recurrent", name, (rows, linear.width)) for name in names]
+
+    def look_up(kind: str, name: str, shape: Shape, _: Any) -> Array:
+        return fetch(vectors, kind, name, (1, *shape) if kind == "vector" else shape)
+
+    old = state
+    if (resets := controls.resets) is not None:
+        pairs = zip(state, layout.starts, strict=True)
+        old = tuple(jnp.where(by_row(resets, x), _start(start, dtype), x) for x, start in pairs)
+    new = tuple(x.astype(dtype) for x in cell(Gates(layout.width, read, project, multiply, look_up, observe), old))
+    if controls.hold is not None:
+        new = tuple(map(_held, controls.hold, old, new, layout.starts))
+    if controls.mask is None:
+        return new, new[0]
+    kept = tuple(jnp.where(by_row(controls.mask, a), b, a) for a, b in zip(state, new, strict=True))
+    return kept, jnp.where(controls.mask, new[0], 0)
 
 
-def take_step(step: Step, links: Links, state: Any, projected: list[Array], controls: Any) -> tuple[Any, Any]:
-    """The new state and the outputs."""
+def take_step(
+    step: Step, links: Links, state: Any, projected: list[Array], controls: Any, observe: Observer = Gates.observe
+) -> tuple[Any, Any]:
+    """The new state and the outputs. `observe` sees the taps of a cell."""
     if isinstance(step, Cell):
-        return advance_joined(step, state, projected, links.multiply, links.vectors, controls)
+        return advance(step, state, projected, links.multiply, links.vectors, controls, observe)
     return step(links, state, projected, controls)
 
 
@@ -183,50 +203,12 @@ def scanned_step(step: Step, links: Links, attention: list[Array], state: Any, x
     return state, Attended(outputs, *attention) if attention else outputs
 
 
-def _joined(gates: dict[str, Array], names: Sequence[str], dtype: DTypeLike) -> Array:
-    joined = join(gates, names).astype(dtype)
-    # XLA's GPU backend would join the gates again for each use, and finish their gradient once for each gate.
-    return lax.optimization_barrier(joined) if platform() == "gpu" else joined
-
-
-def input_weights(cell: Cell, params: CellParams, dtype: DTypeLike) -> tuple[Float[Array, "D P"], Float[Array, "1 P"]]:
-    """The matrix and the bias of all input projections."""
-    names = cell.layout.inputs
-    return _joined(params["input"], names, dtype), join(params["bias"], names)[None]
-
-
-def project(inputs: Float[Array, "T B D"], matrix: Float[Array, "D P"], units: int) -> Float[Array, "T B P"]:
-    """All input projections of all steps. They are made in `pieces`, so that a scan takes them without a copy."""
-    return jnp.concatenate([matmul(inputs, piece, matrix.dtype) for piece in pieces(matrix, units)], axis=-1)
-
-
-def biased(projected: Float[Array, "*T B P"], bias: Float[Array, "_ P"] | None, units: int) -> list[Array]:
+def biased(projected: Float[Array, "*T B P"], bias: Float[Array, "_ P"] | None, widths: Widths) -> list[Array]:
     """The `pieces` of their sum."""
     if bias is None:
-        return pieces(projected, units)
+        return pieces(projected, widths)
     bias = lax.broadcast_to_rank(bias.astype(projected.dtype), projected.ndim)
-    return [x + b for x, b in zip(pieces(projected, units), pieces(bias, units), strict=True)]
-
-
-def loop_weights(cell: Cell, params: CellParams, dtype: DTypeLike) -> tuple[dict[int, Array], dict[str, Array]]:
-    """The `recurrent` and `vectors` of a `Loop`."""
-    recurrent = {k: _joined(params["recurrent"], names, dtype) for k, names in enumerate(cell.layout.products)}
-    return recurrent, {name: params["vector"][name][None] for name in cell.layout.vectors}
-
-
-def horizontal_dropout(dropout: Dropout, states: int, shape: tuple[int, int, int]) -> Controls:
-    """The `scale` or `hold` that `dropout` asks for, for a sequence of shape `[T, B, H]`."""
-    rate = dropout.horizontal
-    if dropout.kind != "zoneout":
-        steps = shape[0] if dropout.kind == "step" else 1
-        return Controls(scale=dropout.scale("horizontal", (steps, *shape[1:]), rate))
-    if is_off(rate):
-        return Controls()
-    if dropout.seed is None:
-        # Zoneout is evaluated at its expectation.
-        return Controls(hold=(jnp.full((1, 1, 1), rate, jnp.float32),) * states)
-    draws = (dropout.fold(f"zoneout{k}").uniform(shape) for k in range(states))
-    return Controls(hold=tuple((draw < rate).astype(jnp.float32) for draw in draws))
+    return [x + b for x, b in zip(pieces(projected, widths), pieces(bias, widths), strict=True)]
 
 
 def every_step(controls: Controls, steps: int) -> Controls:

@@ -10,25 +10,17 @@ from jax.typing import ArrayLike, DTypeLike
 
 from gru_research.cells.catalogue import find_cell
 from gru_research.cells.definition import Cell
-from gru_research.cells.layout import State
-from gru_research.cells.parameters import CellParams, check_params
-from gru_research.core.arguments import checked, describe
-from gru_research.core.arrays import as_array, check_dtype, known_values
+from gru_research.cells.parameters import CellParams, check_params, sized_for
+from gru_research.cells.state import States
+from gru_research.core.arguments import checked
+from gru_research.core.arrays import as_array, known_values
 from gru_research.core.errors import UserError
 from gru_research.core.noise import NO_DROPOUT, Dropout
-from gru_research.core.numerics import compute_dtype
 from gru_research.recurrence import backends
 from gru_research.recurrence.identity import pinned
 from gru_research.recurrence.links import directly
-from gru_research.recurrence.step import (
-    Loop,
-    Unrolled,
-    horizontal_dropout,
-    input_weights,
-    loop_weights,
-    project,
-    take_step,
-)
+from gru_research.recurrence.preparation import prepare, source_of
+from gru_research.recurrence.step import Unrolled, take_step
 
 
 @checked
@@ -59,20 +51,20 @@ def unroll(
         inputs: `[B, T, D]`.
         lengths: `[B]`, each from 0 to T. Later steps are masked.
         mask: `[B, T]`. Where False, a step keeps the state and outputs zero.
-        resets: `[B, T]`. Where True, the state becomes zero before the step.
+        resets: `[B, T]`. Where True, each state goes back to its start before the step.
         reverse: Whether to run from the last step to the first. Outputs stay in the order of the inputs.
-        initial_state: One `[B, H]` array for each state; zeros by default.
+        initial_state: One `[B, ...]` array for each state. By default, the cell's own start.
         dropout: Its horizontal part applies.
         backend: "auto", "reference", "scan", "associative" or "fused".
         dtype: The type of matrix products and outputs: by default bfloat16 on accelerators and float32 on a CPU.
-        remat: Whether to save memory by computing the recurrent products again in the backward pass.
+        remat: Whether to save memory by computing the recurrent products, and large states, again in the backward pass.
         time_major: Whether inputs, mask, resets and outputs have time as their first axis.
     """
-    cell = pinned(find_cell(cell))
-    params = check_params(cell, params)
     inputs, mask, resets = to_time_major(inputs, lengths, mask, resets, time_major)
+    cell = pinned(sized_for(find_cell(cell), params, inputs.shape[-1]))
+    params = check_params(cell, params)
     loop = prepare(cell, params, inputs, mask, resets, initial_state, dropout, dtype)
-    ((outputs, state),) = backends.run(cell, [loop], [reverse], backend, remat)
+    ((outputs, state),) = backends.run(cell, [loop], [reverse], backend, remat, [source_of(loop, cell, params, inputs)])
     return Unrolled(outputs if time_major else outputs.swapaxes(0, 1), state)
 
 
@@ -83,14 +75,13 @@ def step(
     state: Sequence[ArrayLike] | ArrayLike | None,
     inputs: ArrayLike,
     dtype: DTypeLike | None = None,
-) -> State:
-    """The states after one step on `[B, D]` inputs. The first is the output. A `state` of None is zeros."""
-    cell = find_cell(cell)
-    params = check_params(cell, params)
+) -> States:
+    """The states after one step on `[B, D]` inputs. The first is the output. A `state` of None is the start."""
     inputs = as_array(inputs, "inputs")
     if inputs.ndim != 2:
         raise UserError(f"inputs must be [B, D], not {inputs.shape}.")
-    loop = prepare(cell, params, inputs[None], None, None, state, NO_DROPOUT, dtype)
+    cell = sized_for(find_cell(cell), params, inputs.shape[-1])
+    loop = prepare(cell, check_params(cell, params), inputs[None], None, None, state, NO_DROPOUT, dtype)
     links, _ = directly(loop.wiring, loop.shape[1], loop.projected.dtype)
     return take_step(cell, links, loop.initial, *jax.tree.map(lambda x: x[0], loop.inputs()))[0]
 
@@ -132,45 +123,3 @@ def _as_lengths(given: ArrayLike, steps: int, rows: int) -> Array:
         row = possible.argmin()
         raise UserError(f"lengths[{row}] must be a whole number from 0 to the {steps} steps, not {known[row]}.")
     return lengths
-
-
-def prepare(
-    cell: Cell,
-    params: CellParams,
-    inputs: Array,
-    mask: Array | None,
-    resets: Array | None,
-    initial_state: Sequence[ArrayLike] | ArrayLike | None,
-    dropout: Dropout,
-    dtype: DTypeLike | None,
-) -> Loop:
-    """Everything that can be done before the loop, for time-major arrays."""
-    matrix = params["input"][cell.layout.inputs[0]]
-    (steps, rows, width), units = inputs.shape, matrix.shape[1]
-    if width != matrix.shape[0]:
-        raise UserError(f"The inputs are {width} wide, but the parameters are for a width of {matrix.shape[0]}.")
-    check_dtype(dtype)
-    dtype = jnp.float64 if dtype is None and matrix.dtype == jnp.float64 else compute_dtype(dtype)
-    if mask is not None:
-        # Padding may hold anything, and a NaN there would reach the weights' gradients as 0 * NaN.
-        inputs = jnp.where(mask[..., None], inputs, 0)
-    joined, bias = input_weights(cell, params, dtype)
-    projected = project(inputs, joined, cell.layout.gates_together * units)
-
-    # Adding the zeros gives a state the sharding of the inputs, which the carry of a scan needs.
-    zeros = jnp.zeros_like(projected.sum(0)[:, :units], jnp.promote_types(dtype, jnp.float32))
-    if initial_state is None:
-        initial = (zeros,) * len(cell.state)
-    else:
-        given = [as_array(x, "The state") for x in jax.tree.leaves(initial_state)]
-        if (shapes := [x.shape for x in given]) != [zeros.shape] * len(cell.state):
-            raise UserError(
-                f"The state of {cell.name} is {len(cell.state)} array(s) of shape {zeros.shape}, "
-                f"not of the shapes {describe(shapes)}."
-            )
-        initial = tuple(zeros + x.astype(zeros.dtype) for x in given)
-
-    controls = horizontal_dropout(dropout, len(cell.state), (steps, rows, units))._replace(
-        mask=None if mask is None else mask[..., None], resets=None if resets is None else resets[..., None]
-    )
-    return Loop(projected, *loop_weights(cell, params, dtype), initial, controls, bias=bias)

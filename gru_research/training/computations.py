@@ -1,4 +1,4 @@
-"""What a user's task, optimiser and schedule compute. Each is traced at the seed 0, in float32 and on one device."""
+"""What a user's cell, block, task, optimiser and schedule compute. Each is traced at the seed 0, on one device."""
 
 import contextlib
 from collections.abc import Iterable
@@ -9,12 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from gru_research.cells import classic
 from gru_research.cells.definition import Cell
 from gru_research.core.errors import UserError
 from gru_research.core.fingerprints import Computation, Trace, Values, initial_values, noise, tracing
 from gru_research.core.mesh import one_abstract_device
-from gru_research.models.blueprint import Params, arrays_of
+from gru_research.core.noise import Dropout
+from gru_research.models.blueprint import Blueprint, Params, arrays_of
+from gru_research.models.recurrent import Recurrent
 from gru_research.recurrence import backends
+from gru_research.recurrence.identity import cell_computation
 from gru_research.training.config import Config
 from gru_research.training.directory import RunDirectory
 from gru_research.training.feed import host_batch
@@ -32,7 +36,13 @@ from gru_research.training.task import Task, make_task
 _PORTABLE = {"seed": 0, "model.precision": "float32", "model.backend": "auto", "model.remat": False}
 _ONE_DEVICE = {"mesh.data": 1, "mesh.vocab": 1}
 _LATER_BATCHES = (1, 10, 100, 1000, 10_000)
-_WIDEST = 12
+_WIDEST, _BLOCK_STEPS = 12, 12
+
+
+def configured_cell(config: Config, cell: Cell) -> Computation:
+    """A cell at the width and with the options of `config`."""
+    settings = {key: config.value_of(key) for key in ("model.hidden_size", "model.cell_options")}
+    return cell_computation(config.model.sized_cell(cell), settings)
 
 
 class UserCode:
@@ -54,6 +64,26 @@ class UserCode:
 
     def _values(self, keys: Iterable[str]) -> dict[str, Any]:
         return {key: self._settings[key] for key in sorted(keys)}
+
+    def block(self) -> Computation:
+        """The initial values, outputs and gradients of a stack of this block, around a cell that stands for any."""
+        model = self._config.model
+
+        def stack(rngs: nnx.Rngs) -> Recurrent:
+            return model.recurrent(classic.rnn, model.hidden_size, rngs, time_major=True)
+
+        def with_derivative(params: Params, inputs: Any, seed: Any, rate: Any) -> Any:
+            outputs, pull_back = jax.vjp(
+                lambda p, x: blueprint.bind(p)(x, dropout=Dropout(seed, rate)).outputs, params, inputs
+            )
+            return outputs, pull_back(jnp.cos(outputs))
+
+        with tracing(), backends.by_definition(), self._config.noting_reads() as reads:
+            blueprint = Blueprint(stack, one_abstract_device())
+            inputs = jax.ShapeDtypeStruct((_BLOCK_STEPS, 2, model.hidden_size), jnp.float32)
+            trace = Trace(with_derivative, *noise((blueprint.shapes, inputs)), np.uint32(0), np.float32(0))
+            start = initial_values(lambda key: arrays_of(stack(nnx.Rngs(key))))
+        return Computation([trace, start], self._values(reads))
 
     def task(self) -> Computation:
         """The initial values, the loss with its gradient, the evaluation and the summary."""

@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from gru_research.blocks.definition import find_block
+from gru_research.cells.catalogue import find_cell
+from gru_research.cells.parameters import check_initial_values
 from gru_research.core import options
 from gru_research.core.errors import UserError, unknown
 from gru_research.core.mesh import MeshConfig
@@ -105,21 +108,30 @@ class Config(Settings):
         # Entries put straight into a table, as in `gates.bias["z"] = ...`, have not been checked yet.
         checked = self.override({key: value for key, value in self.flat().items() if isinstance(value, dict)})
         task = TASKS.find(self.data.task)
-        checked.data.options = self.typed_options("data", [task.__init__])
-        checked.optimizer.options = self.typed_options("optimizer", self.optimizer.functions)
+        checked = checked.override({table: self.typed_options(table, x) for table, x in self.option_owners.items()})
         if implied := task.implied_settings(checked):
             checked = checked.with_defaults(implied)
         checked.optimizer.check()
-        _ = checked.model.changed_cell()
+        check_initial_values(checked.model.changed_cell())
         task.selection(checked)
         task.check_config(checked)
         return checked
 
-    def typed_options(self, part: str, functions: Sequence[Callable[..., Any]]) -> dict[str, Any]:
-        """The options under `part` of the config, as the `functions` that take them would have them."""
+    @property
+    def option_owners(self) -> dict[str, Sequence[Callable[..., Any]]]:
+        """For each table of options, the functions that take them."""
+        return {
+            "data.options": [TASKS.find(self.data.task).__init__],
+            "model.cell_options": [find_cell(self.model.cell).function],
+            "model.block_options": [find_block(self.model.block).function],
+            "optimizer.options": self.optimizer.functions,
+        }
+
+    def typed_options(self, table: str, functions: Sequence[Callable[..., Any]]) -> dict[str, Any]:
+        """The options in one `table` of the config, as the `functions` that take them would have them."""
         owners = {name: function for function in functions for name in options.defaults(function)}
-        typed, table = {}, f"{part}.options"
-        for name, value in getattr(self, part).options.items():
+        typed = {}
+        for name, value in self.value_of(table).items():
             if name in owners:
                 typed[name] = options.typed(owners[name], name, value, f"{table}.{name}")
             # An option in a preset goes when its function is replaced.

@@ -6,13 +6,14 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+from gru_research.blocks.definition import REGISTRY as BLOCKS
 from gru_research.cells.definition import REGISTRY, Cell
 from gru_research.core import options
 from gru_research.core.errors import UserError
 from gru_research.core.fingerprints import Computation, Fingerprint
 from gru_research.recurrence.identity import cell_computation
 from gru_research.training import version_1
-from gru_research.training.computations import UserCode
+from gru_research.training.computations import UserCode, configured_cell
 from gru_research.training.config import TASKS, Config
 from gru_research.training.directory import Identity, RunDirectory
 from gru_research.training.optimizer import OPTIMIZERS, SCHEDULES
@@ -24,6 +25,7 @@ Traced = dict[str, list[Computation]]
 # The setting that names each kind of code.
 NAMED_BY = {
     "cell": "model.cell",
+    "block": "model.block",
     "task": "data.task",
     "batches": "data.task",
     "optimiser": "optimizer.name",
@@ -60,6 +62,9 @@ def has_code(stored: Mapping[str, Fingerprint], kind: str, now: Computation | No
         return now is None and kind not in stored
     if stored[kind].libraries == version_1.SOURCE_TEXT:
         return stored[kind].program == version_1.source_hash(cell)
+    if kind == "cell" and "model.hidden_size" not in stored[kind].settings:
+        # It was stored for the cell at its example sizes.
+        now = cell_computation(cell)
     return now.matches(stored[kind])
 
 
@@ -87,9 +92,11 @@ class Definition:
         self.cell, self.kind = REGISTRY.find(config.model.cell), TASKS.find(config.data.task)
         self.code: dict[str, Computation] = {}
         if not REGISTRY.is_built_in(self.cell):
-            self._trace("cell", functools.partial(cell_computation, self.cell))
+            self._trace("cell", functools.partial(configured_cell, self.config, self.cell))
             self.cell = dataclasses.replace(self.cell, revision=self.code["cell"].program)
         code = functools.cache(lambda: UserCode(self.kind, self.config, self.cell, stored))
+        if not BLOCKS.is_built_in(BLOCKS.find(config.model.block)):
+            self._trace("block", lambda: code().block())
         if not TASKS.is_built_in(self.kind):
             self._trace("task", lambda: code().task())
             self._trace("batches", lambda: code().batches())
@@ -134,13 +141,13 @@ class Definition:
 
     @functools.cached_property
     def _option_defaults(self) -> dict[str, Any]:
-        tables = {"data": [self.kind.__init__], "optimizer": self.config.optimizer.functions}
-        return {
-            f"{table}.options.{name}": default
-            for table, functions in tables.items()
+        defaults = {
+            f"{table}.{name}": default
+            for table, functions in self.config.option_owners.items()
             for function in functions
             for name, default in options.defaults(function).items()
         }
+        return defaults | {f"model.cell_options.{name}": value for name, value in self.cell.options.items()}
 
     def effective(self, entries: Mapping[str, Any]) -> dict[str, Any]:
         """Those of a config's `entries` that have an effect on this run, less options at their default."""

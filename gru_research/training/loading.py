@@ -9,18 +9,19 @@ from typing import Any, Literal
 
 import jax
 
+from gru_research.blocks.definition import REGISTRY as BLOCKS
 from gru_research.cells.catalogue import load_cells
 from gru_research.cells.definition import REGISTRY, Cell
 from gru_research.core import fingerprints
 from gru_research.core.arguments import Count, Size, checked
 from gru_research.core.errors import UserError
+from gru_research.core.fingerprints import Computation
 from gru_research.core.runtime import explaining_memory
 from gru_research.core.text import PathLike
 from gru_research.decoding.ensemble import Combination
 from gru_research.models.blueprint import Blueprint, Params
-from gru_research.recurrence.identity import cell_computation
 from gru_research.training import checkpoints, evaluation
-from gru_research.training.computations import UserCode
+from gru_research.training.computations import UserCode, configured_cell
 from gru_research.training.config import TASKS, Config
 from gru_research.training.definition import has_code, refuse_unread, unread_settings
 from gru_research.training.directory import RunDirectory, find_runs
@@ -43,7 +44,7 @@ class StoredRun:
     Attributes:
         cell: The cell that it was trained with, before `model.gates`.
         kind: The class of its task.
-        revision: Tells the user's task from its earlier forms.
+        revision: Tells the user's task and block from their earlier forms.
     """
 
     def __init__(self, workdir: PathLike) -> None:
@@ -52,15 +53,18 @@ class StoredRun:
         self.config, code = self.identity.config, self.identity.code
         self.cell = self._own_cell() if "cell" in code else REGISTRY.built_in[self.config.model.cell]
         self.kind = TASKS.find(self.config.data.task) if "task" in code else TASKS.built_in[self.config.data.task]
-        self.revision = None
+        traced, now = UserCode(self.kind, self.config, self.cell, self.directory), dict[str, Computation]()
+        if not BLOCKS.is_built_in(BLOCKS.find(self.config.model.block)):
+            now["block"] = traced.block()
+        self._check("block", self.config.model.block, has_code(code, "block", now.get("block"), self.cell))
         if "task" in code:
-            now = UserCode(self.kind, self.config, self.cell, self.directory).task()
-            self._check("task", self.config.data.task, has_code(code, "task", now, self.cell))
-            self.revision = now.program
+            now["task"] = traced.task()
+            self._check("task", self.config.data.task, has_code(code, "task", now["task"], self.cell))
+        self.revision = tuple(each.program for each in now.values()) or None
 
     def _own_cell(self) -> Cell:
         cell = REGISTRY.find(self.config.model.cell)
-        now = cell_computation(cell)
+        now = configured_cell(self.config, cell)
         self._check("cell", cell.name, has_code(self.identity.code, "cell", now, cell))
         return dataclasses.replace(cell, revision=now.program)
 
@@ -75,7 +79,7 @@ class StoredRun:
         """Its config with `changes`, by default on one device."""
         # A backend that training asked for by name may not exist on this machine.
         config = self.config.override({"model.backend": "auto", "mesh.data": 1, "mesh.vocab": 1, **changes})
-        config.data.options = config.typed_options("data", [self.kind.__init__])
+        config.data.options = config.typed_options("data.options", [self.kind.__init__])
         self.kind.check_config(config)
         return config
 

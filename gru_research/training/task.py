@@ -132,9 +132,9 @@ class Task(abc.ABC):
 
     @functools.cached_property
     def cell(self) -> Cell:
-        """The cell that `model.cell` names, with the changes in `model.gates`."""
+        """The cell that `model.cell` names, with its options and the changes in `model.gates`."""
         _ = self.config.model.cell  # So that the setting counts as read.
-        return self.config.model.gates.apply(self._plain_cell)
+        return self.config.model.changed_cell(self._plain_cell)
 
     @functools.cached_property
     def blueprint(self) -> Blueprint:

@@ -7,7 +7,7 @@ from gru_research import UserError, cell, find_cell, init_cell, load_cells, sigm
 from gru_research.cells.config import GatesConfig
 
 KEY = jax.random.key(0)
-WEIGHTS = jnp.ones((96, 96))
+WEIGHTS = jnp.ones((4, 4))
 
 
 def repeated(g, h):
@@ -19,7 +19,7 @@ def closed_over(g, h):
 
 
 def of_fixed_width(g, h):
-    return tanh(g.input("h") + h @ WEIGHTS[:7, :7])
+    return tanh(g.input("h") + h @ WEIGHTS[:3, :3])
 
 
 def two_for_one(g, h):
@@ -35,7 +35,7 @@ def deaf(g, h):
     [
         (repeated, "'h' is repeated"),
         (closed_over, "closed-over"),
-        (of_fixed_width, "closed-over"),
+        (of_fixed_width, r"fails at width 4 with 3 inputs \(.*test_definition.py, line \d+\)"),
         (two_for_one, "must return its 1 state"),
         (deaf, "does not depend on g.input"),
     ],

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from gru_research import Dropout, UserError, find_cell, init_cell, record_backends, unroll
+from gru_research.cells.parameters import sized_for
 from gru_research.recurrence import backends
-from gru_research.recurrence.unroll import prepare
+from gru_research.recurrence.preparation import prepare
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(4, 7, 3)).astype(np.float32)
@@ -76,7 +77,7 @@ def test_the_reference_has_forward_mode_and_second_derivatives():
 
 
 def test_both_directions_in_one_scan_equal_two_scans():
-    cell, mask = find_cell("gru"), RNG.random((7, 4)) < 0.7
+    cell, mask = sized_for(find_cell("gru"), params_of("gru")), RNG.random((7, 4)) < 0.7
 
     def run(both, params):
         loops = [prepare(cell, params, k * X.swapaxes(0, 1), mask, None, None, Dropout(), "float32") for k in (1, 2)]

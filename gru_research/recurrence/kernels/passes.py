@@ -124,6 +124,12 @@ def derive(step: Step, loop: Loop) -> Passes:
 @functools.lru_cache(maxsize=256)
 def _derive(step: Step, structure: Any, leaves: tuple[Any, ...], memory: tuple[int, int, bool] | None) -> Passes:
     loop = structure.unflatten(leaves)
+    if any(x.ndim != 2 for x in jax.tree.leaves(loop.initial)):
+        raise Unsupported("a state that is not a vector")
+    if any(matrix.ndim != 2 for matrix in loop.recurrent.values()):
+        raise Unsupported("a block-diagonal product")
+    if any(x.shape[:-1] != (1,) for x in jax.tree.leaves(loop.vectors)):
+        raise Unsupported("a learned array that is not a vector")
     units, controls = loop.shape[1], named("control", loop.controls)
     varied = {"projected": loop.projected} | named("state", loop.initial) | named("vector", (loop.vectors, loop.bias))
     widths = {name: x.shape[-1] for name, x in varied.items()}

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from experiments.benchmarks.loops import in_float32, with_gradients
+from experiments.benchmarks.loops import in_float32, sized, with_gradients
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.definition import Cell
 from gru_research.cells.gates import sigmoid, tanh
@@ -15,14 +15,16 @@ from gru_research.recurrence.kernels import layer
 H100 = Limits(multiprocessors=132, shared_bytes=227 * 1024)
 EVERY_CONTROL = ("mask", "resets", "scale", "hold")
 NORMALISED = ("ln_gru", "ln_lstm")
-ELIGIBLE = [name for name in BUILT_IN if name not in NORMALISED]
+_OF_OTHER_SHAPES = ("mogrifier_lstm", "projected_lstm", "on_lstm", "slstm", "mlstm", "deltanet", "rg_lru")
+_UNTRIED = ("indrnn", "janet", "cornn", "lem", "multiplicative_lstm", "sru", "lru")
+ELIGIBLE = [name for name in BUILT_IN if name not in (*NORMALISED, *_OF_OTHER_SHAPES, *_UNTRIED)]
 
 needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernel is written for JAX 0.11.2")
 
 
 def as_cell(function):
     """A cell that stays out of the registry."""
-    return Cell(function.__name__, function, ("h",))
+    return Cell(function.__name__, function, ("h",)).sized(24, 24)
 
 
 @as_cell
@@ -38,7 +40,7 @@ def every_primitive(g, h):
 
 
 def fused(cell, target, reverse=(False,), remat=False):
-    return lambda loops: layer.run(cell, loops, reverse, remat, target)
+    return lambda loops: layer.run(sized(cell, loops), loops, reverse, remat, target)
 
 
 def assert_close(got, want):

@@ -14,7 +14,6 @@ from jax.sharding import Mesh, PartitionSpec
 
 from experiments.benchmarks.loops import make_decoder, make_loop
 from gru_research.cells.catalogue import BUILT_IN
-from gru_research.cells.classic import gru, gru_2014, lstm
 from gru_research.core.errors import UserError
 from gru_research.core.mesh import Shards
 from gru_research.core.noise import Dropout
@@ -33,6 +32,8 @@ from tests.recurrence.fused.cases import H100, as_cell
 HOPPER = types.SimpleNamespace(
     device_kind="A Hopper", compute_capability="9.0", core_count=132, shared_memory_per_block_optin=227 * 1024
 )
+
+gru, gru_2014, lstm = (BUILT_IN[name].sized(24, 24) for name in ("gru", "gru_2014", "lstm"))
 
 
 @pytest.fixture
@@ -80,7 +81,7 @@ def cell_with(function):
 @pytest.mark.parametrize(
     ("cell", "reason"),
     [
-        *((BUILT_IN[name], "a reduction over units") for name in cases.NORMALISED),
+        *((BUILT_IN[name].sized(24, 24), "a reduction over units") for name in cases.NORMALISED),
         (cell_with(lambda x: jnp.concatenate(jnp.split(x, 2, -1)[::-1], -1)), "on parts of a gate"),
         (cell_with(lambda x: jnp.tanh(jnp.concatenate([x, x], -1)[..., None])[:, : x.shape[1], 0]), "an axis after"),
         (cell_with(lambda x: x[:, ::-1]), "the primitive `rev`"),
@@ -138,7 +139,7 @@ def test_every_plan_is_resident(limits):
     ("controls", "rows", "units"), [("", 128, 16), ("mask hold scale", 128, 8), ("mask hold scale", 256, 16)]
 )
 def test_a_heavy_step_gets_narrower_tiles_while_all_its_rows_fit(controls, rows, units):
-    cell, size = BUILT_IN["peephole_lstm"], PaddedSize(1, 50, rows, 512)
+    cell, size = BUILT_IN["peephole_lstm"].sized(24, 24), PaddedSize(1, 50, rows, 512)
     step = derive(cell, make_loop(cell, controls=controls.split())).backward
     assert borrowed(step, size, H100, Tiling(16, 2)).units == plans(step, size, H100)[0].tiling.units == units
 
@@ -175,7 +176,7 @@ def test_a_decoder_that_the_kernel_cannot_run_takes_the_scan_unless_asked_for(ho
 
 def test_auto_takes_the_kernel_only_where_the_table_does(hopper, monkeypatch, tmp_path):
     def chosen(cell=gru, directions=1, steps=8, rows=65, width=65):
-        return backends.choose("auto", cell, [make_loop(cell, steps, rows, width)] * directions)
+        return backends.choose("auto", cell.sized(width, width), [make_loop(cell, steps, rows, width)] * directions)
 
     assert chosen().backend == "scan"
     assert "the tuning table has no entry for gru on A Hopper" in chosen().reason

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 import pytest
 
-from experiments.benchmarks.loops import make_loop
+from experiments.benchmarks.loops import make_loop, sized
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.recurrence import backends
 from gru_research.recurrence.fused import backend
 from gru_research.recurrence.kernels import table
 
-GRU = BUILT_IN["gru"]
+GRU = BUILT_IN["gru"].sized(256, 256)
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def warnings(caplog, monkeypatch):
 
     def choose(cell, *loops, name="auto"):
         for loop in loops:
-            backends.choose(name, cell, [loop])
+            backends.choose(name, sized(cell, [loop]), [loop])
         records = [record for record in caplog.records if record.name.startswith("gru_research")]
         assert all(record.levelno == logging.WARNING for record in records)
         return [record.getMessage() for record in records]

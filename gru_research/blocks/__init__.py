@@ -1,0 +1,1 @@
+"""Blocks: what a layer does around its cell."""
