@@ -123,7 +123,10 @@ def forcing(settings: Mapping[str, Any]) -> Iterator[None]:
 
 
 def matched(config: "Config", sweep: Iterable[Mapping[str, Any]], parameters: int) -> Sweep:
-    """`sweep`, with the `model.hidden_size` that brings each point's whole model nearest to `parameters`."""
+    """`sweep`, with the `model.hidden_size` that brings each point's whole model nearest to `parameters`.
+
+    Only widths at which the cell and the block work are taken, such as the multiples of their heads.
+    """
     from gru_research.sweeps.sizes import ParameterCounter
     from gru_research.training.config import Config
 
@@ -135,15 +138,16 @@ def matched(config: "Config", sweep: Iterable[Mapping[str, Any]], parameters: in
         if "model.hidden_size" in (forced := _forced.get() or {}):
             points.append({**point, "model.hidden_size": forced["model.hidden_size"]})
             continue
-        size = functools.partial(counter.count, config.override({**point, **forced}))
+        fit = functools.partial(counter.next_fit, config.override({**point, **forced}))
         # Doubling first keeps the models that are traced near the size that was asked for.
-        top = next((width for width in (4**k for k in range(9)) if size(width) >= parameters), None)
-        if top is None or size(1) > parameters:
+        top = next((width for width in (4**k for k in range(9)) if fit(width).parameters >= parameters), None)
+        if top is None or fit(1).parameters > parameters:
+            least, most = fit(1), fit(_WIDEST)
             raise UserError(
                 f"No model.hidden_size gives {dict(point)} {parameters:,} parameters: "
-                f"the widths 1 to {_WIDEST:,} give {size(1):,} to {size(_WIDEST):,}."
+                f"the widths {least.width} to {most.width:,} give {least.parameters:,} to {most.parameters:,}."
             )
-        above = bisect.bisect_left(range(top + 1), parameters, lo=max(top // 4, 1), key=size)
-        width = min({max(above - 1, 1), above}, key=lambda width: (abs(size(width) - parameters), width))
-        points.append({**point, "model.hidden_size": width})
+        above = bisect.bisect_left(range(top + 1), parameters, max(top // 4, 1), key=lambda x: fit(x).parameters)
+        nearest = min(fit(max(above - 1, 1)), fit(above), key=lambda each: abs(each.parameters - parameters))
+        points.append({**point, "model.hidden_size": nearest.width})
     return points

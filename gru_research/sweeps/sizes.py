@@ -1,12 +1,24 @@
 """Counts a model's parameters from shapes alone."""
 
 import json
+from typing import NamedTuple
 
 from gru_research.cells.catalogue import find_cell
+from gru_research.cells.state import Misfit
 from gru_research.core.mesh import one_abstract_device
 from gru_research.training import fine_tuning
 from gru_research.training.config import TASKS, Config
 from gru_research.training.task import Task, make_task
+
+# The widths at which a cell works may lie this far apart.
+_LONGEST_GAP = 256
+
+
+class Fit(NamedTuple):
+    """A width at which a model can be built, and its size there."""
+
+    width: int
+    parameters: int
 
 
 class ParameterCounter:
@@ -15,6 +27,16 @@ class ParameterCounter:
     def __init__(self) -> None:
         self._counts: dict[str, int] = {}
         self._tasks: list[tuple[dict[str, object], Task]] = []
+
+    def next_fit(self, config: Config, least: int) -> Fit:
+        """At the first width from `least` at which the cell and the block work."""
+        misfits = []
+        for width in range(least, least + _LONGEST_GAP):
+            try:
+                return Fit(width, self.count(config, width))
+            except Misfit as misfit:
+                misfits.append(misfit)
+        raise misfits[-1]
 
     def count(self, config: Config, hidden_size: int) -> int:
         """The parameters of the model of `config`, at that width."""
