@@ -19,7 +19,7 @@ from gru_research.core import options
 from gru_research.core.noise import NO_DROPOUT
 from gru_research.recurrence import associative
 from gru_research.recurrence.fused import backend as fused
-from gru_research.recurrence.fused.plan import Limits
+from gru_research.recurrence.local import backend as local
 from gru_research.recurrence.preparation import prepare
 from gru_research.recurrence.step import Loop
 from gru_research.training.config import TASKS, Config
@@ -40,10 +40,11 @@ that lacks what it needs has no effect: `train` says so, and points of a sweep t
 BACKENDS = """`scan` and `reference` run every cell. The others are shown at width 64, with an input as wide,
 default options, and an H100's limits.
 """
-_WIDTH, _H100 = 64, Limits(multiprocessors=132, shared_bytes=227 * 1024)
+_WIDTH = 64
 _OBSTACLES = {
     "associative": lambda cell, loops: associative.obstacle(cell),
-    "fused": functools.partial(fused.loop_obstacle, limits=_H100),
+    "fused": functools.partial(fused.loop_obstacle, limits=fused.H100),
+    "local": local.loop_obstacle,
 }
 
 

@@ -139,7 +139,9 @@ def main(_: Sequence[str]) -> None:
     """Runs what suits this device."""
     prepare()
     logging.set_verbosity(logging.WARNING)
-    if jax.default_backend() == "cpu":
+    if measure.SMALL:
+        parts = {"A tiny slice": compare(Size("tiny", 2, 1000, _model(16, 16, 4) | {"data.buckets": 1}, 8))}
+    elif jax.default_backend() == "cpu":
         parts = {
             f"Every method, on English sentences of up to {SHORT.longest} words": compare(SHORT),
             "The same slice, with larger partitions": compare(WIDER, ["partitioned"]),

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,28 @@ def library_logging():
     logger = logging.getLogger("gru_research")
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def gpu(monkeypatch, tmp_path):
+    """A stand-in for an H100 on which the kernels run and nothing is tuned, until a test changes something."""
+    import jax
+
+    from gru_research.recurrence.fused import driver
+    from gru_research.recurrence.kernels import requirements
+
+    device = types.SimpleNamespace(
+        device_kind="NVIDIA H100 80GB HBM3",
+        compute_capability="9.0",
+        core_count=132,
+        shared_memory_per_block_optin=227 * 1024,
+        local_hardware_id=0,
+    )
+    monkeypatch.setattr(requirements, "get_default_device", lambda: device)
+    monkeypatch.setattr(driver, "under_mps", lambda _: False)
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    monkeypatch.setenv("GRU_RESEARCH_CACHE", str(tmp_path / "cache"))
+    return device
 
 
 @pytest.fixture

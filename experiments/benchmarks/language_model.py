@@ -22,13 +22,14 @@ import jax
 import numpy as np
 
 from experiments import ptb_small
-from experiments.benchmarks import measure, processes
+from experiments.benchmarks import measure
 from experiments.benchmarks.ours import SPEED, prepare_row
 from gru_research import Config, preset, train
 from gru_research.core import runtime
 from gru_research.data.running_text import find_text
 from gru_research.data.token_stream import learn_vocabulary, load_stream
 from gru_research.data.windows import Windows
+from gru_research.tuning import processes
 
 Row = dict[str, Any]
 WORD_TYPES, WORDS_IN_LINE, WORDS_AT_ONCE = 300_000, 20, 100_000
@@ -79,7 +80,7 @@ def training_table(steps: int) -> list[Row]:
             systems += [System("PyTorch", precision)]
             systems += [System("PyTorch, in a CUDA graph", precision, graphed=True)] if on_gpu else []
     prepare = functools.partial(prepare_training, steps)
-    found = processes.measure_apart(prepare, systems, processes.default_workers(), timeout=1200)
+    found = measure.apart(prepare, systems, processes.default_workers(), timeout=1200)
     for system, row in zip(systems, _rows(found), strict=True):
         best[system.name] = max(row, best.get(system.name, row), key=lambda row: row[SPEED])
     return [{"System": name, **row, "Our speed-up": best["Ours"][SPEED] / row[SPEED]} for name, row in best.items()]
@@ -137,6 +138,8 @@ def main() -> None:
     parser.add_argument("--one_line", action="store_true", help="Make each corpus one line, as text8 is.")
     parser.add_argument("--output", type=Path, default=measure.RESULTS, help="The folder to write to.")
     arguments = parser.parse_args()
+    if measure.SMALL:
+        arguments.steps, arguments.words = 8, arguments.words and [10**5]
     steps = (2000 if jax.default_backend() == "gpu" else 150) if arguments.steps is None else arguments.steps
 
     packages = ["jax", "flax", *(["torch"] if importlib.util.find_spec("torch") else [])]
@@ -148,7 +151,7 @@ def main() -> None:
     if arguments.words:
         cases = [(words, arguments.one_line) for words in arguments.words]
         parts += ["From made-up text to the end of the preset's first step, with an empty cache, compiling included."]
-        parts += [measure.markdown_table(list(_rows(processes.measure_apart(prepare_start, cases, 1, timeout=1200))))]
+        parts += [measure.markdown_table(list(_rows(measure.apart(prepare_start, cases, 1, timeout=1200))))]
     text = "\n\n".join(parts) + "\n"
     measure.result_path("language_model", ".md", arguments.output).write_text(text)
     print(text)

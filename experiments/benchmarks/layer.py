@@ -1,16 +1,16 @@
-"""One recurrent layer, forward and backward with its input projection: our backends against Flax and PyTorch.
+"""One recurrent layer with its input projection: our backends against Flax, PyTorch and, if installed, FlashRNN.
 
     python -m experiments.benchmarks.layer
 
-Writes `docs/results/layer-DEVICE.md` and a plot beside it. Two CPU cores take about three minutes.
+Writes `docs/results/layer-DEVICE.md` and a plot beside it. Two CPU cores take about five minutes.
 """
 
 import functools
 import importlib.util
+import itertools
 import statistics
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,44 +21,27 @@ from absl import app, flags
 from flax import linen
 from jax import Array
 
-from experiments.benchmarks import measure, processes
-from experiments.benchmarks.loops import worst_error
+from experiments.benchmarks import measure
+from experiments.benchmarks.layer_peers import EAGER, FLASH, FLAX, GRAPHED, LINEN_CELLS, Case, torch_contenders
 from experiments.benchmarks.measure import Contender
 from gru_research.cells.catalogue import find_cell
 from gru_research.cells.parameters import init_cell
 from gru_research.core.noise import NO_DROPOUT
 from gru_research.core.numerics import compute_dtype
+from gru_research.core.runtime import UNTUNED
 from gru_research.recurrence import backends
 from gru_research.recurrence.preparation import prepare
 from gru_research.recurrence.unroll import to_time_major, unroll
+from gru_research.tuning import processes
+from gru_research.tuning.loops import worst_error
 
-FLAX, EAGER, GRAPHED = "Flax", "PyTorch", "PyTorch, graphed"
-# On a CPU a case gets this, over steps * rows * width^2, samples: from one for a call of seconds up to five.
+# On a CPU a case gets this, over steps * rows * width^2, samples: from one for a call of seconds up to nine.
 CPU_WORK = 3.5e9
 
 
-class Case(NamedTuple):
-    """One row of the tables. The input is as wide as the state."""
-
-    group: str
-    cell: str
-    steps: int
-    rows: int
-    width: int
-    ragged: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.cell} {self.steps}, {self.rows}, {self.width}{', ragged' if self.ragged else ''}"
-
-    def data(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        """Time-major inputs, the outputs' cotangent, and lengths from the longest down."""
-        random = np.random.default_rng(0)
-        inputs, cotangent = random.standard_normal((2, self.steps, self.rows, self.width), np.float32)
-        lengths = np.linspace(self.steps, max(self.steps // 4, 1), self.rows).astype(np.int32)
-        return inputs, cotangent, lengths if self.ragged else None
-
-
 _STANDARD = [(50, 64, 256), (50, 128, 512), (50, 256, 512), (50, 64, 1024), (512, 64, 512)]
+_NARROW = [(100, 32, 32), (784, 64, 64), (784, 64, 128), (35, 20, 200)]
+_FORWARD = [*_NARROW, (200, 1, 64), (50, 1, 512), (50, 128, 512)]
 CASES = [
     *(Case("standard", cell, *shape) for cell in ("gru", "lstm") for shape in _STANDARD),
     Case("untuned", "gru", 50, 1, 512),
@@ -67,36 +50,18 @@ CASES = [
     Case("untuned", "lstm", 50, 100, 650),
     Case("untuned", "gru", 50, 128, 512, ragged=True),
     Case("custom", "peephole_lstm", 50, 128, 512),
+    *(Case("narrow", cell, *shape) for cell in ("gru", "lstm") for shape in _NARROW),
+    Case("heads", "slstm", 784, 32, 256),
+    *(Case("forward", cell, *shape) for cell in ("gru", "lstm") for shape in _FORWARD),
 ]
-
-
-class LinenPeephole(linen.RNNCellBase):
-    """`peephole_lstm` as a Flax user would write it, with joined products."""
-
-    features: int
-    dtype: Any
-
-    @linen.compact
-    def __call__(self, carry: tuple[Array, Array], x: Array) -> tuple[tuple[Array, Array], Array]:
-        (h, c), dense = carry, functools.partial(linen.Dense, 4 * self.features, dtype=self.dtype)
-        i, f, n, o = jnp.split(dense()(x) + dense(use_bias=False)(h), 4, axis=-1)
-        peep = self.param("peep", linen.initializers.zeros, (3, 1, self.features))
-        c = linen.sigmoid(f + peep[1] * c) * c + linen.sigmoid(i + peep[0] * c) * jnp.tanh(n)
-        h = linen.sigmoid(o + peep[2] * c) * jnp.tanh(c)
-        return (h, c), h
-
-    @linen.nowrap
-    def initialize_carry(self, rng: Array, input_shape: tuple[int, ...]) -> tuple[Array, Array]:
-        zeros = jnp.zeros((*input_shape[:-1], self.features))
-        return zeros, zeros
-
-    @property
-    def num_feature_axes(self) -> int:
-        return 1
 
 
 def _forward_and_back(layer: Callable[..., Array], params: Any, x: Array, cotangent: Array, lengths: Any) -> Any:
     return jax.vjp(lambda params, x: layer(params, x, lengths).astype(x.dtype), params, x)[1](cotangent)
+
+
+def _forward(layer: Callable[..., Array], params: Any, x: Array, _: Array, lengths: Any) -> Any:
+    return layer(params, x, lengths).astype(x.dtype)
 
 
 def _jax_contenders(case: Case, names: Sequence[str]) -> tuple[dict[str, Contender], dict[str, object]]:
@@ -114,7 +79,8 @@ def _jax_contenders(case: Case, names: Sequence[str]) -> tuple[dict[str, Contend
         params = jax.tree.map(lambda x: jax.device_put(draw(x.shape, np.float32) * case.width**-0.5), shapes)
         # Else a backend would be credited with the tracing that the one before it did.
         jax.clear_caches()
-        return measure.compiled(functools.partial(_forward_and_back, layer), params, *data, options=options)
+        function = functools.partial(_forward_and_back if case.backward else _forward, layer)
+        return measure.compiled(function, params, *data, options=options)
 
     def ours(backend: Any, params: Any, x: Array, lengths: Any) -> Array:
         return unroll(cell, params, x, lengths=lengths, backend=backend, dtype=x.dtype, time_major=True).outputs
@@ -124,10 +90,10 @@ def _jax_contenders(case: Case, names: Sequence[str]) -> tuple[dict[str, Contend
 
     init = functools.partial(init_cell, cell, input_size=case.width, hidden_size=case.width)
     loops = [jax.eval_shape(loop, jax.random.key(0))]
-    able = [name for name in dict.fromkeys(["auto", *names]) if not backends.obstacle(name, cell, loops)]
+    wanted = dict.fromkeys(["auto", *names, *([] if case.backward else ["reference"])])
+    able = [name for name in wanted if not backends.obstacle(name, cell, loops)]
     contenders = {name: contender(functools.partial(ours, name), init) for name in able}
-    kind: Any = {"gru": linen.GRUCell, "lstm": linen.OptimizedLSTMCell, "peephole_lstm": LinenPeephole}[case.cell]
-    rnn = linen.RNN(kind(case.width, dtype=dtype), time_major=True)
+    rnn = linen.RNN(LINEN_CELLS[case.cell](case.width, dtype=dtype), time_major=True)
     contenders[FLAX] = contender(
         lambda params, x, lengths: rnn.apply(params, x, seq_lengths=lengths),  # type: ignore[arg-type,return-value]
         lambda key: rnn.init(key, data[0]),
@@ -136,42 +102,9 @@ def _jax_contenders(case: Case, names: Sequence[str]) -> tuple[dict[str, Contend
     if dtype != jnp.float32:
         with jax.default_matmul_precision("highest"):
             wide = (*(x.astype(jnp.float32) for x in data[:2]), data[2])
-            exact = contender(functools.partial(ours, "reference"), init, wide, measure.UNTUNED).call()
-        notes["auto's gradient error"] = worst_error(contenders["auto"].call(), exact)
+            exact = contender(functools.partial(ours, "reference"), init, wide, UNTUNED).call()
+        notes["auto's error"] = worst_error(contenders["auto"].call(), exact)
     return contenders, notes
-
-
-def _torch_contenders(case: Case, on_gpu: bool) -> Iterator[tuple[str, Contender]]:
-    """`torch.nn.GRU` or `LSTM` in each precision, named `system/precision`. On a GPU these are cuDNN."""
-    import torch  # An optional extra.
-
-    if case.cell not in ("gru", "lstm") or (on_gpu and not torch.cuda.is_available()):
-        return
-    # On a CPU the narrow types are slower, and on a GPU cuDNN runs float32 as TF32.
-    for precision in ("float32", "float16", "bfloat16") if on_gpu else ("float32",):
-        place = {"device": "cuda" if on_gpu else "cpu", "dtype": getattr(torch, precision)}
-        held = torch.cuda.memory_allocated() if on_gpu else 0
-        step = _torch_step(torch, case, place)
-        if not on_gpu:
-            yield f"{EAGER}/{precision}", Contender(step, lambda _: None)
-            continue
-        torch.cuda.reset_peak_memory_stats()
-        step()
-        torch.cuda.synchronize()
-        eager = Contender(step, lambda _: torch.cuda.synchronize(), None, torch.cuda.max_memory_allocated() - held)
-        yield f"{EAGER}/{precision}", eager
-        start, graph = time.perf_counter(), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            step()
-        yield f"{GRAPHED}/{precision}", eager._replace(call=graph.replay, compile_seconds=time.perf_counter() - start)
-
-
-def _torch_step(torch: Any, case: Case, place: dict[str, Any]) -> Callable[[], Any]:
-    # Like Flax, it runs over the padding of ragged rows, which cannot change the earlier outputs of one direction.
-    layer = getattr(torch.nn, case.cell.upper())(case.width, case.width, **place)
-    inputs, cotangent = (torch.tensor(x, **place) for x in case.data()[:2])
-    inputs.requires_grad_()
-    return lambda: torch.autograd.grad(layer(inputs)[0], [inputs, *layer.parameters()], cotangent)
 
 
 class Row(NamedTuple):
@@ -192,8 +125,8 @@ def prepare_case(names: Sequence[str], repeats: int | None, case: Case) -> Calla
     """Compiles every system for one case. The result times them."""
     contenders, notes = _jax_contenders(case, names)
     if importlib.util.find_spec("torch") and jax.default_backend() in ("cpu", "gpu"):
-        contenders |= _torch_contenders(case, jax.default_backend() == "gpu")
-    affordable = int(np.clip(CPU_WORK / (case.steps * case.rows * case.width**2), 1, 5))
+        contenders |= torch_contenders(case, jax.default_backend() == "gpu")
+    affordable = int(np.clip(CPU_WORK / (case.steps * case.rows * case.width**2), 1, 9))
     repeats = repeats or (affordable if jax.default_backend() == "cpu" else 7)
     return lambda: _row(case, contenders, measure.median_ms(contenders, repeats), {"Samples": repeats} | notes)
 
@@ -218,23 +151,24 @@ def _row(case: Case, contenders: dict[str, Contender], ms: dict[str, float], not
 def report(rows: Sequence[Row], folder: Path, workers: int) -> Path:
     """Writes the tables and the plot."""
     path, plot = (measure.result_path("layer", suffix, folder) for suffix in (".md", ".png"))
-    measure.plot_bars(plot, {str(row.case): row.ms for row in rows}, "ms, forward and backward")
+    measure.plot_bars(plot, {str(row.case): row.ms for row in rows}, "ms")
 
     def table(columns: Callable[[Row], dict[str, Any]]) -> str:
         return measure.markdown_table([{"Cell, steps, batch, width": row.case, **columns(row)} for row in rows])
 
     summary = []
     for group in dict.fromkeys(row.case.group for row in rows):
-        for ours, peer in ((ours, peer) for ours in ("auto", "fused") for peer in (FLAX, EAGER, GRAPHED)):
+        for ours, peer in itertools.product(("auto", *backends.KERNELS), (FLAX, EAGER, GRAPHED, FLASH, "reference")):
             if ratios := [ratio for row in rows if row.case.group == group and (ratio := row.speedup(ours, peer))]:
                 lost = f"{sum(ratio < 1 for ratio in ratios)} of {len(ratios)}"
                 figures = {"Geometric mean": statistics.geometric_mean(ratios), "Worst": min(ratios), "Rows lost": lost}
                 summary.append({"Shapes": group, "Ours": ours, "Against": peer, **figures})
     packages = ["jax", "flax", *(["torch"] if any(EAGER in row.ms for row in rows) else [])]
     sections = [
-        "# One layer, forward and backward",
+        "# One layer",
         measure.provenance(" ".join(["python -m experiments.benchmarks.layer", *sys.argv[1:]]), packages),
-        f"The input projection is included. JAX systems keep float32 weights and multiply in {compute_dtype()}; "
+        "A row is forward and backward unless it says otherwise, with the input projection. "
+        f"JAX systems keep float32 weights and multiply in {compute_dtype()}; "
         "PyTorch is shown at its fastest precision. A dash means that a system cannot run the row, or cannot tell.",
         "## Speed-up\n\nAbove 1, ours is faster.",
         measure.markdown_table(summary),
@@ -255,12 +189,14 @@ def main(arguments: Sequence[str]) -> None:
     if len(arguments) > 1:
         sys.exit(f"Unexpected argument {arguments[1]!r}.")
     processes.share_the_gpu()
-    cases = [case for case in CASES if flags.FLAGS.only in str(case)]
+    cases = [case for case in CASES if flags.FLAGS.only in f"{case.group} {case}"]
+    if measure.SMALL:
+        cases = [*{case.group: case._replace(steps=3, rows=2, width=16) for case in cases}.values()]
     if not cases:
         sys.exit(f"No case contains {flags.FLAGS.only!r}. The cases are: {'; '.join(map(str, CASES))}.")
     prepare_one, rows = functools.partial(prepare_case, flags.FLAGS.also, flags.FLAGS.repeats), []
     workers = flags.FLAGS.workers or processes.default_workers()
-    for case, row in zip(cases, processes.measure_apart(prepare_one, cases, workers, timeout=600), strict=True):
+    for case, row in zip(cases, measure.apart(prepare_one, cases, workers, timeout=600), strict=True):
         if isinstance(row, processes.Failure):
             print(f"{case} failed: {row.reason}", file=sys.stderr)
             continue
@@ -272,9 +208,9 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    flags.DEFINE_string("only", "", "Runs only the cases whose name, such as 'gru 50, 64, 256', contains this.")
-    flags.DEFINE_integer("repeats", None, "Samples of each system; 1 to 5 on a CPU and 7 elsewhere.", lower_bound=1)
+    flags.DEFINE_string("only", "", "Runs only the cases that contain this, such as 'gru 50, 64, 256' or 'narrow'.")
+    flags.DEFINE_integer("repeats", None, "Samples of each system; 1 to 9 on a CPU and 7 elsewhere.", lower_bound=1)
     flags.DEFINE_integer("workers", None, "Rows that compile at a time; on a GPU, one for each core.", lower_bound=1)
-    flags.DEFINE_list("also", "", "Backends to time besides auto, such as scan,fused.")
+    flags.DEFINE_list("also", "", "Backends to time besides auto, such as scan,fused,local.")
     flags.DEFINE_string("folder", str(measure.RESULTS), "Where to write.")
     app.run(main)

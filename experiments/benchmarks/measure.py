@@ -1,38 +1,40 @@
 """Timing, tables and plots that every benchmark shares."""
 
+import hashlib
 import importlib.metadata
 import math
 import os
+import pickle
 import platform
 import re
 import shlex
-import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
-RESULTS = Path(__file__).resolve().parents[2] / "docs" / "results"
-# Compiler options for a program whose speed hardly matters. Tuning is most of the time that compiling takes on a GPU.
-UNTUNED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+from gru_research.core.files import replacing
+from gru_research.tuning import processes
+from gru_research.tuning.timing import Contender
+from gru_research.tuning.timing import median_ms as median_ms
+from gru_research.tuning.timing import seconds_per_call as seconds_per_call
 
-
-class Contender(NamedTuple):
-    """One system, ready to be timed.
-
-    Attributes:
-        call: Starts the work once.
-        wait: Given the last result of `call`, returns when the device has finished.
-        compile_seconds: Tracing and compiling, or capturing a graph; None for a system that does neither.
-        peak_bytes: Arguments, results and temporaries of one call; None where the system cannot tell.
-    """
-
-    call: Callable[[], Any]
-    wait: Callable[[Any], Any] = jax.block_until_ready
-    compile_seconds: float | None = None
-    peak_bytes: int | None = None
+# `gpu` sets these variables for the benchmarks that it runs. At `SMALL` sizes a figure means nothing.
+RESULTS = Path(os.getenv("BENCHMARK_RESULTS") or Path(__file__).resolve().parents[2] / "docs" / "results")
+SMALL = bool(os.getenv("BENCHMARK_SMALL"))
+SMALL_TRANSLATOR = {
+    "model.hidden_size": 16,
+    "model.embedding_size": 16,
+    "data.batch_size": 8,
+    "data.buckets": 1,
+    "data.vocab_size": 300,
+    "decode.length_ratio": 0.2,
+    "decode.dictionary": False,
+    "train.steps": 4,
+}
+_KEPT_ROWS = os.getenv("BENCHMARK_ROWS")
 
 
 def compiled(function: Callable[..., Any], *arguments: Any, options: Mapping[str, Any] | None = None) -> Contender:
@@ -45,30 +47,21 @@ def compiled(function: Callable[..., Any], *arguments: Any, options: Mapping[str
     return Contender(lambda: executable(*arguments), jax.block_until_ready, seconds, peak)
 
 
-def seconds_per_call(contender: Contender, calls: int = 1) -> float:
-    """The mean over `calls` calls in a row, with one wait at the end."""
-    start = time.perf_counter()
-    for _ in range(calls):
-        result = contender.call()
-    contender.wait(result)
-    return (time.perf_counter() - start) / calls
+def apart(prepare: processes.Prepare, cases: Sequence[Any], workers: int, timeout: float) -> Iterator[Any]:
+    """`measure_apart`. Under `gpu` each result is kept, so that a benchmark that was stopped goes on where it was."""
 
+    def file(case: Any) -> Path | None:
+        return Path(_KEPT_ROWS, hashlib.sha256(repr(case).encode()).hexdigest()[:16]) if _KEPT_ROWS else None
 
-def median_ms(contenders: Mapping[str, Contender], repeats: int = 7, sample_seconds: float = 0.02) -> dict[str, float]:
-    """Milliseconds a call, after one call to warm up.
-
-    The contenders take turns, so that a change in the machine's load falls on all of them alike. Quick ones are
-    called several times a sample, so that waiting for the device is a small share of it.
-    """
-    for contender in contenders.values():
-        seconds_per_call(contender)
-    calls = dict.fromkeys(contenders, 1)
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(repeats):
-        for name, contender in contenders.items():
-            samples[name].append(seconds_per_call(contender, calls[name]))
-            calls[name] = math.ceil(sample_seconds / min(samples[name]))
-    return {name: 1e3 * statistics.median(seconds) for name, seconds in samples.items()}
+    kept = [path if path and path.exists() else None for path in map(file, cases)]
+    missing = [case for case, path in zip(cases, kept, strict=True) if not path]
+    measured = processes.measure_apart(prepare, missing, workers, timeout)
+    for case, path in zip(cases, kept, strict=True):
+        result = pickle.loads(path.read_bytes()) if path else next(measured)
+        if not path and not isinstance(result, processes.Failure) and (new := file(case)):
+            with replacing(new) as temporary:
+                temporary.write_bytes(pickle.dumps(result))
+        yield result
 
 
 def device_name() -> str:

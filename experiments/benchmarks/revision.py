@@ -24,6 +24,13 @@ def _cases() -> dict[str, list[str]]:
     stem = Path(os.environ["GRU_RESEARCH_DATA"], "multi30k/tok/train.lc.norm.tok")
     only_training = {"data.train_source": f"{stem}.en.gz", "data.train_target": f"{stem}.de.gz", "data.holdout": 0}
     only_training |= {"data.buckets": 1, "data.max_length": 16, "train.steps": 24, "decode.dictionary": False}
+    if measure.SMALL:
+        return {
+            "small": [
+                "--config=benchmark",
+                *(f"--config.{k}={v}" for k, v in (only_training | measure.SMALL_TRANSLATOR).items()),
+            ]
+        }
     return {
         "`default`, to its BLEU": [],
         "`benchmark`, 24 steps": ["--config=benchmark", *(f"--config.{k}={v}" for k, v in only_training.items())],

@@ -104,8 +104,11 @@ def main() -> None:
     runtime.prepare()
     on_cpu = jax.default_backend() == "cpu"
     large, count, width = (200_000, 2048, 256) if on_cpu else (500_000, 8192, 512)
-    layers = [layer_row(words, count, width) for words in (10_000, 30_000, large)]
-    steps = partition_rows(large, *((5000, width, 64, 150) if on_cpu else (30_000, width, 256, 2000)))
+    if measure.SMALL:
+        layers, steps = [layer_row(2000, 64, 16)], partition_rows(2000, 500, 16, 8, 10)
+    else:
+        layers = [layer_row(words, count, width) for words in (10_000, 30_000, large)]
+        steps = partition_rows(large, *((5000, width, 64, 150) if on_cpu else (30_000, width, 256, 2000)))
     text = (
         f"# Output layers\n\n{measure.provenance('python -m experiments.benchmarks.softmax')}\n\n"
         f"## Loss, gradients and Adam\n\n{measure.markdown_table(layers)}\n\n"

@@ -31,7 +31,7 @@ from gru_research.training.update import Update, step_hyperparameters
 
 TINY = {"data.length": 10, "model.hidden_size": 16, "train.steps": 100}
 SMALL = {"model.hidden_size": 128, "train.steps": 1000}
-LAUNCHES_TIMED = 4
+LAUNCHES_TIMED = 2 if measure.SMALL else 4
 SEEDS = 8
 
 
@@ -66,7 +66,7 @@ def commands(folder: Path, settings: dict[str, Any], runs: int) -> list[dict[str
     dry = wall_seconds(folder / "b", "sweep", experiment(1000), f"--workdir={folder}/dry", "--dry_run")
     return [
         {
-            "what": f"{runs} launches of `train` (the first {LAUNCHES_TIMED} timed, the rest as the last 3)",
+            "what": f"{runs} launches of `train` (the first {LAUNCHES_TIMED} timed, the rest as the last {len(later)})",
             "s": launches,
         },
         {"what": f"one `sweep` of the {runs}", "s": sweep, "times faster": launches / sweep},
@@ -118,7 +118,10 @@ def main() -> None:
         "adding, length 10, width 16": preset("adding").override(TINY),
         "adding, length 100, width 128": preset("adding").override(SMALL),
     }
-    if jax.default_backend() == "cpu":
+    if measure.SMALL:
+        settings, runs = TINY, 2
+        configs = {"the `benchmark` translator": preset("benchmark").override(measure.SMALL_TRANSLATOR)}
+    elif jax.default_backend() == "cpu":
         settings, runs = TINY, 16
         configs["the `default` translator"] = preset("default")
     else:

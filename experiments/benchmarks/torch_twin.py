@@ -1,13 +1,18 @@
 """The `benchmark` preset's model and training step in plain PyTorch, and the timing of any such step."""
 
+import itertools
+import pickle
+import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
+import sacrebleu
 import torch
 from torch import Tensor, nn
 
-from gru_research.core.symbols import BOS, PAD
+from gru_research.core.symbols import BOS, EOS, PAD
 
 Batch = dict[str, np.ndarray]
 
@@ -24,20 +29,42 @@ class Twin(nn.Module):
         self.keys, self.query = nn.Linear(2 * hidden, hidden, bias=False), nn.Linear(hidden, hidden, bias=False)
         self.vector, self.output = nn.Linear(hidden, 1, bias=False), nn.Linear(hidden, target_words)
 
-    def forward(self, source: Tensor, target: Tensor) -> Tensor:
-        """The mean loss. The encoder runs over padding, since packing is slower and cannot be put in a graph."""
+    def start(self, source: Tensor) -> tuple[Tensor, Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]]:
+        """The decoder's first state, and its step from a word, a state and an output to the next state and output.
+
+        The encoder runs over padding, since packing is slower and cannot be put in a graph.
+        """
         memory, final = self.encoder(self.source(source))
         keys, padding = self.keys(memory), source == PAD
-        h = torch.tanh(self.bridge(torch.cat(list(final), dim=-1)))
+
+        def step(word: Tensor, h: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+            h = self.decoder(torch.cat([word, output], dim=-1), h)
+            scores = self.vector(torch.tanh(keys + self.query(h)[:, None]))[..., 0].masked_fill(padding, -1e4)
+            context = torch.bmm(scores.softmax(-1)[:, None].to(memory.dtype), memory)[:, 0]
+            return h, torch.tanh(self.readout(torch.cat([h, context], dim=-1)))
+
+        return torch.tanh(self.bridge(torch.cat(list(final), dim=-1))), step
+
+    def forward(self, source: Tensor, target: Tensor) -> Tensor:
+        """The mean loss."""
+        h, step = self.start(source)
         previous = torch.cat([torch.full_like(target[:, :1], BOS), target[:, :-1]], dim=1)
         outputs = [torch.zeros_like(h)]
         for word in self.target(previous).unbind(1):
-            h = self.decoder(torch.cat([word, outputs[-1]], dim=-1), h)
-            scores = self.vector(torch.tanh(keys + self.query(h)[:, None]))[..., 0].masked_fill(padding, -1e4)
-            context = torch.bmm(scores.softmax(-1)[:, None].to(memory.dtype), memory)[:, 0]
-            outputs.append(torch.tanh(self.readout(torch.cat([h, context], dim=-1))))
+            h, output = step(word, h, outputs[-1])
+            outputs.append(output)
         logits = self.output(torch.stack(outputs[1:], dim=1))
         return nn.functional.cross_entropy(logits.flatten(0, 1), target.flatten(), ignore_index=PAD)
+
+    @torch.no_grad()
+    def translate(self, source: Tensor) -> list[list[int]]:
+        """Greedy search."""
+        h, step = self.start(source)
+        output, words = torch.zeros_like(h), [torch.full_like(source[:, 0], BOS)]
+        for _ in range(2 * source.shape[1]):
+            h, output = step(self.target(words[-1]), h, output)
+            words.append(self.output(output).argmax(-1))
+        return [[*itertools.takewhile(EOS.__ne__, row)] for row in torch.stack(words[1:], dim=1).tolist()]
 
 
 def choose_device() -> str:
@@ -52,10 +79,8 @@ def autocast(precision: str) -> torch.autocast:
     return torch.autocast(choose_device(), getattr(torch, precision), precision != "float32", cache_enabled=False)
 
 
-def prepare(
-    sizes: tuple[int, int, int, int], batches: Sequence[Batch], precision: str, graphed: bool
-) -> Callable[[], dict[str, object]]:
-    """The `timed` training of a `Twin`."""
+def _training(sizes: tuple[int, int, int, int], precision: str, graphed: bool) -> tuple[Twin, Callable[..., None]]:
+    """A new `Twin`, and its training step."""
     model = Twin(*sizes).to(choose_device())
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True, capturable=graphed)
 
@@ -67,7 +92,36 @@ def prepare(
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
 
-    return timed(step, batches, precision, graphed)
+    return model, step
+
+
+def prepare(
+    sizes: tuple[int, int, int, int], batches: Sequence[Batch], precision: str, graphed: bool
+) -> Callable[[], dict[str, object]]:
+    """The `timed` training of a `Twin`."""
+    return timed(_training(sizes, precision, graphed)[1], batches, precision, graphed)
+
+
+def _tensors(batches: Sequence[Batch]) -> list[list[Tensor]]:
+    device = choose_device()
+    return [[torch.tensor(ids, dtype=torch.long, device=device) for ids in batch.values()] for batch in batches]
+
+
+def whole_run(file: str) -> None:
+    """Trains on the batches that `runs` has put in `file`, and prints the BLEU of the test set that is with them."""
+    run = pickle.loads(Path(file).read_bytes())
+    graphed = torch.cuda.is_available()
+    model, step = _training(run["sizes"], "bfloat16" if graphed else "float32", graphed)
+    tensors = _tensors(run["train"])
+    take = _graphs(step, tensors) if graphed else step
+    for number, batch in enumerate(tensors):
+        take(*batch)
+        if not number:
+            getattr(torch, choose_device()).synchronize()
+            print("step 1/", file=sys.stderr, flush=True)
+    found = [ids for (source,) in _tensors(run["test"]) for ids in model.translate(source)]
+    hypotheses = [" ".join(run["words"][k] for k in ids) for ids in found]
+    print(sacrebleu.corpus_bleu(hypotheses, [run["references"]], tokenize="none", force=True).score)
 
 
 def timed(
@@ -76,7 +130,7 @@ def timed(
     """Warms up. The result gives real target tokens a second, the time to capture graphs, and a GPU's peak memory."""
     device = choose_device()
     on_gpu = device == "cuda"
-    tensors = [[torch.tensor(batch[side], dtype=torch.long, device=device) for side in batch] for batch in batches]
+    tensors = _tensors(batches)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
@@ -125,3 +179,7 @@ def _graphs(step: Callable[..., None], tensors: Sequence[list[Tensor]]) -> Calla
         graphs[shape].replay()
 
     return replay
+
+
+if __name__ == "__main__":
+    whole_run(sys.argv[1])

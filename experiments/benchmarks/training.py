@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from experiments.benchmarks import measure, processes
+from experiments.benchmarks import measure
 from experiments.benchmarks.ours import SPEED, prepare_row
 from gru_research import Config, preset
 from gru_research.core import runtime
 from gru_research.data.batches import Batches
 from gru_research.data.corpus import load_corpus
+from gru_research.tuning import processes
 
 Row = dict[str, Any]
 # Steps on a CPU and on a GPU, where they are four epochs. PyTorch without a graph takes the first few of them.
@@ -39,13 +40,17 @@ class Peer(NamedTuple):
 def _config() -> Config:
     stem = Path(os.environ["GRU_RESEARCH_DATA"], "multi30k/tok/train.lc.norm.tok")
     files = {"data.train_source": f"{stem}.en.gz", "data.train_target": f"{stem}.de.gz", "data.holdout": 0}
-    return preset("benchmark").override(files | {"train.steps": STEPS[jax.default_backend() == "gpu"]})
+    steps = {"train.steps": STEPS[jax.default_backend() == "gpu"]}
+    return preset("benchmark").override(files | steps | (measure.SMALL_TRANSLATOR if measure.SMALL else {}))
 
 
 def _peer(config: Config, peer: Peer) -> Callable[[], Row]:
     from experiments.benchmarks import torch_twin  # PyTorch is an optional extra.
 
-    corpus, steps = load_corpus(config.data), range(config.train.steps if peer.graphed else EAGER_STEPS)
+    corpus, steps = (
+        load_corpus(config.data),
+        range(config.train.steps if peer.graphed or measure.SMALL else EAGER_STEPS),
+    )
     pairs, rows, rng = corpus.train, config.data.batch_size, np.random.default_rng(0)
     if peer.random:
         chosen = [rng.choice(len(pairs), rows, replace=False) for _ in steps[: len(steps) // 2]]
@@ -79,11 +84,11 @@ def _systems(on_gpu: bool) -> list[tuple[str, Peer | dict[str, Any]]]:
 
 
 def main() -> None:
-    """Times every system, one after the other, and keeps each at its best precision."""
+    """Compiles and times every system alone, and keeps each at its best precision."""
     processes.share_the_gpu()
-    on_gpu, workers, best = jax.default_backend() == "gpu", processes.default_workers(), dict[str, Row]()
+    on_gpu, best = jax.default_backend() == "gpu", dict[str, Row]()
     names, systems = zip(*_systems(on_gpu), strict=True)
-    found = list(zip(names, processes.measure_apart(prepare, systems, workers, timeout=1200), strict=True))
+    found = list(zip(names, measure.apart(prepare, systems, 1, timeout=1200), strict=True))
     print(*found, sep="\n", file=sys.stderr)
     for name, row in found:
         if isinstance(row, processes.Failure):
@@ -101,7 +106,7 @@ def main() -> None:
     note = measure.provenance("python -m experiments.benchmarks.training", packages)
     text = (
         f"# Training speed\n\n{note} {STEPS[on_gpu]} steps on Multi30k (Elliott et al. 2016); PyTorch without a graph "
-        f"takes {EAGER_STEPS}, or half as many random batches. {min(workers, len(systems))} compiled at a time."
+        f"takes {EAGER_STEPS}, or half as many random batches. Each system had the machine to itself."
         f"\n\n{measure.markdown_table(rows)}\n\n![Training speed]({plot.name})\n"
     )
     measure.result_path("training", ".md").write_text(text)

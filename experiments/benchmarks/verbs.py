@@ -18,11 +18,12 @@ from typing import Any
 
 from absl import app, flags, logging
 
-from experiments.benchmarks import measure, processes
+from experiments.benchmarks import measure
 from gru_research import load
 from gru_research.core import runtime
 from gru_research.core.text import read_lines
 from gru_research.training.loading import StoredRun
+from gru_research.tuning import processes
 
 _FLOOR = "Peak memory is at least that of the benchmark's own process, which each command inherits."
 
@@ -94,7 +95,8 @@ def decoding(workdir: str) -> Iterator[Row]:
     """The Python interface, warm."""
     cases = [(1, 1, 1000), (1, 5, 1000)]
     cases += [(1, 5, 64), (8, 5, 64)] if measure.device_name().startswith("CPU") else [(8, 5, 1000)]
-    for row in processes.measure_apart(functools.partial(_decoding, workdir), cases, processes.default_workers(), 600):
+    cases = [(2, 2, 8)] if measure.SMALL else cases
+    for row in measure.apart(functools.partial(_decoding, workdir), cases, processes.default_workers(), 600):
         if isinstance(row, processes.Failure):
             sys.exit(row.reason)
         yield row

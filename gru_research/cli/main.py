@@ -26,6 +26,7 @@ VERBS = {
     "align": "Find which sentence translates which",
     "probe": "Measure gradient flow and gates in a trained model",
     "sweep": "Train every point of an experiment file",
+    "tune": "Check and time the kernels on this GPU, so that they are used",
     "report": "Write an HTML page about a run or a sweep",
 }
 HELP = {"--help", "-h", "-help", "help"}

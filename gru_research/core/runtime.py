@@ -17,6 +17,11 @@ from gru_research.core.files import cache_directory
 
 _log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+# Compiler options, which only a GPU heeds. There, trying Triton for each product makes compiling slower, and a training
+# step no faster than with cuBLAS.
+NO_TRITON: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+# For a program that runs too seldom to repay any tuning, which is most of the time that compiling takes on a GPU.
+UNTUNED: dict[str, Any] = NO_TRITON | {"xla_gpu_autotune_level": 0}
 
 
 def _keep_freed_memory() -> None:

@@ -203,10 +203,10 @@ def check_cell(
                 raise CellFault(f"Cell {cell.name!r}: the {name} is not finite on ordinary inputs.")
 
         for backend in backends.NAMED:
-            dtype = "float32" if backend in ("reference", "scan", "associative") else "bfloat16"
+            dtype = "bfloat16" if backend in backends.KERNELS else "float32"
             arguments = case.params, case.inputs, None, None, None, NO_DROPOUT, dtype
             loop = jax.eval_shape(lambda arguments=arguments: prepare(cell, *arguments))
-            if obstacle := backends.obstacle(backend, cell, [loop]):
+            if obstacle := backends.obstacle(backend, cell, [loop]) or backends.untried(backend):
                 report.skipped[backend] = str(obstacle)
                 continue
             got = _measure(functools.partial(_on_backend, cell, backend, dtype), case)

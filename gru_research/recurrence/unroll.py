@@ -55,7 +55,7 @@ def unroll(
         reverse: Whether to run from the last step to the first. Outputs stay in the order of the inputs.
         initial_state: One `[B, ...]` array for each state. By default, the cell's own start.
         dropout: Its horizontal part applies.
-        backend: "auto", "reference", "scan", "associative" or "fused".
+        backend: "auto", "reference", "scan", "associative", "fused" or "local".
         dtype: The type of matrix products and outputs: by default bfloat16 on accelerators and float32 on a CPU.
         remat: Whether to save memory by computing the recurrent products, and large states, again in the backward pass.
         time_major: Whether inputs, mask, resets and outputs have time as their first axis.

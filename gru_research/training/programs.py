@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gru_research.core.runtime import UNTUNED
 from gru_research.recurrence.backends import Choice
 
 
@@ -35,7 +36,7 @@ class Programs:
         """`function(*arguments)`, compiled unless a function of that `name` has been for such arguments."""
         key = name, shape_of(arguments)
         if key not in self.compiled:
-            self.compiled[key] = jax.jit(function, out_shardings=out_shardings).lower(*arguments).compile()
+            self.compiled[key] = jax.jit(function, out_shardings=out_shardings).lower(*arguments).compile(UNTUNED)
         return self.compiled[key](*arguments)
 
 

@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from gru_research.core import fingerprints
 from gru_research.core.errors import UserError
 from gru_research.core.mesh import VOCAB
+from gru_research.core.runtime import NO_TRITON, UNTUNED
 from gru_research.models.blueprint import Params, layer_of
 from gru_research.recurrence.backends import record_backends
 from gru_research.training.config import Config
@@ -37,8 +38,6 @@ from gru_research.training.task import Task, initial_arrays
 
 _ROW = 1024
 _STATISTICS = ("steps", "clipped", "gradient_norm", "learning_rate")
-# On a GPU, trying Triton for each product makes compiling slower, and a step no faster than with cuBLAS.
-_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
 def compiles_ahead() -> bool:
@@ -125,7 +124,7 @@ class Update:
         # Runs that share their step may still start from other values.
         key = "start", fingerprints.hash_of(traced.jaxpr), shape_of(arguments)
         if key not in self.programs.compiled:
-            self.programs.compiled[key] = traced.lower().compile()
+            self.programs.compiled[key] = traced.lower().compile(UNTUNED)
         return self.programs.compiled[key](*arguments)
 
     def enter(self, state: State) -> State:
@@ -256,7 +255,7 @@ class Update:
         jax.block_until_ready(state)
         start, shardings = time.perf_counter(), jax.tree.map(lambda x: x.sharding, state)
         function = jax.vmap(self.next_step) if self.packed else self.next_step
-        step = jax.jit(function, donate_argnums=0, out_shardings=shardings, compiler_options=_COMPILER_OPTIONS)
+        step = jax.jit(function, donate_argnums=0, out_shardings=shardings, compiler_options=NO_TRITON)
         with record_backends() as choices, concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
             started = {
                 key: pool.submit(step.lower(state, buffer, hyperparameters).compile) for key, buffer in missing.items()

@@ -1,88 +1,53 @@
-"""What `backends` asks of the fused kernel."""
+"""What `backends` and `tune` ask of the fused kernel."""
 
 import os
 import re
-import shlex
-import sys
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax.extend.backend import get_default_device
-
+from gru_research.recurrence.fused import driver
 from gru_research.recurrence.fused.kernel import FusedKernel, padded_size
-from gru_research.recurrence.fused.plan import Limits, borrowed, plans
-from gru_research.recurrence.kernels import layer, table
-from gru_research.recurrence.kernels.passes import derive
-from gru_research.recurrence.kernels.tracing import Unsupported
+from gru_research.recurrence.fused.plan import Limits, Tiling, borrowed, choose, fit, plans
+from gru_research.recurrence.kernels import layer, requirements, table
+from gru_research.recurrence.kernels.cache import CachedLauncher
+from gru_research.recurrence.kernels.passes import KernelPass, derive
+from gru_research.recurrence.kernels.program import ATTEND
+from gru_research.recurrence.kernels.requirements import ONLY_SLOWER, Obstacle, current_device
+from gru_research.recurrence.kernels.work import PaddedSize
 from gru_research.recurrence.step import Loop, Step, Unrolled
 
 WIDEST = 1024
-# Shorter sequences stay on the scan by design: see Tuning in docs/fused.md.
-_FEWEST_TUNED_STEPS = 8
+# The device on which the packaged table was made.
+H100 = Limits(multiprocessors=132, shared_bytes=227 * 1024)
 # Two kernels that each held a part of the device would spin for ever. XLA runs one at a time unless told otherwise.
 _CONCURRENCY_FLAG = re.compile(
     r"xla_gpu_command_buffer_scheduling_mode=CONCURRENT\w*|xla_gpu_graph_enable_concurrent_region(?!=(false|0))",
     re.IGNORECASE,
 )
 
-_ONLY_SLOWER = "Otherwise carry on: the scan computes the same, only more slowly."
-
-
-class Obstacle(str):
-    """Why the kernel is not used. `remedy` says what to do about it, and is empty where nothing is lost."""
-
-    remedy: str
-
-    def __new__(cls, reason: str, remedy: str = "") -> Self:
-        obstacle = super().__new__(cls, reason)
-        obstacle.remedy = remedy
-        return obstacle
-
-
-def on_gpu() -> bool:
-    """Whether arrays go to a GPU, of any make: only those report a compute capability."""
-    return hasattr(get_default_device(), "compute_capability")
-
 
 def obstacle(step: Step, loops: Sequence[Loop]) -> Obstacle | None:
     """Why the kernel cannot run these loops here, or None."""
-    device = get_default_device()
+    device = current_device()
     return device_obstacle(device) or loop_obstacle(step, loops, limits_of(device))
 
 
 def device_obstacle(device: Any) -> Obstacle | None:
     """Why the kernel can run nothing on this device, in this process, or None."""
-    if getattr(device, "compute_capability", None) != "9.0":
+    if requirements.capability(device) != (9, 0):
         return Obstacle(
             f"the kernel needs a Hopper GPU, and this device is {device.device_kind!r}",
             "Use an H100 or H200 if you have one. Otherwise set model.backend=scan, which silences this.",
         )
-    if jax.__version_info__[:2] != (0, 11) or jax.__version_info__ < (0, 11, 2):
-        return Obstacle(f"the kernel needs JAX 0.11.2 or a later 0.11, and this is {jax.__version__}", _getting_jax())
-    if not hasattr(device, "core_count") or not hasattr(device, "shared_memory_per_block_optin"):
-        return Obstacle(
-            "the device does not report its multiprocessors and shared memory",
-            f"JAX's CUDA plugin may be older than JAX. {_getting_jax()}",
-        )
+    if reason := requirements.jax_obstacle(device):
+        return reason
     if flag := _CONCURRENCY_FLAG.search(os.environ.get("XLA_FLAGS", "")):
         return Obstacle(f"{flag[0]} in XLA_FLAGS lets kernels run at the same time", "Take that flag out of XLA_FLAGS.")
-    if any(name.startswith("CUDA_MPS_") for name in os.environ):
+    if driver.under_mps(device.local_hardware_id):
         return Obstacle(
-            "under CUDA MPS other processes can hold a part of the device",
-            "Run on a GPU that MPS does not manage, with no CUDA_MPS_ variable set.",
+            "under CUDA MPS other processes can hold a part of the device", "Run on a GPU that MPS does not manage."
         )
     return None
-
-
-def _getting_jax() -> str:
-    if sys.version_info < (3, 12):
-        return (
-            "That JAX needs Python 3.12 or newer, so install gru_research again under one. "
-            "With the launchers, delete .venv and run them with PYTHON set to its path."
-        )
-    return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', 'jax[cuda12]>=0.11.2,<0.12'])}"
 
 
 def limits_of(device: Any) -> Limits:
@@ -92,75 +57,83 @@ def limits_of(device: Any) -> Limits:
 
 def loop_obstacle(step: Step, loops: Sequence[Loop], limits: Limits) -> Obstacle | None:
     """Why the kernel cannot run these loops on a device with these limits, or None."""
-    loop = loops[0]
-    rows, width = loop.shape
-    if loop.projected.dtype != jnp.bfloat16:
+    if reason := requirements.loop_obstacle(step, loops):
+        return reason
+    width = loops[0].shape[1]
+    if width > WIDEST:
         return Obstacle(
-            f"the kernel multiplies in bfloat16, not {loop.projected.dtype}",
-            'Set model.precision=bfloat16, or pass dtype="bfloat16" in Python.',
+            f"the kernel takes up to {WIDEST} units, not {width}",
+            f"Lower model.hidden_size to {WIDEST} if you can. {ONLY_SLOWER}",
         )
-    if jax.config.read("jax_enable_x64"):
-        return Obstacle("the kernel does not run in JAX's 64-bit mode", "Turn off jax_enable_x64 (JAX_ENABLE_X64).")
-    if not rows or not 0 < width <= WIDEST:
-        return Obstacle(
-            f"the kernel takes at least 1 row and 1 to {WIDEST} units, not {rows} and {width}",
-            f"Lower model.hidden_size to {WIDEST} if you can. {_ONLY_SLOWER}" if width > WIDEST else "",
-        )
-    kinds = [jax.typeof(x) for x in jax.tree.leaves(loops)]
-    meshes = {jax.sharding.get_abstract_mesh(), *(kind.sharding.mesh for kind in kinds)}
-    partitioned = any(mesh.explicit_axes or (mesh.auto_axes and mesh.size > 1) for mesh in meshes)
-    if partitioned or any(kind.manual_axis_type.varying for kind in kinds):
-        return Obstacle(
-            "on a mesh the kernel runs only inside `shard_map(..., check_vma=False)`",
-            "Call the layer inside one, or use a single device.",
-        )
-    try:
-        passes = derive(step, loop)
-    except Unsupported as error:
-        return Obstacle(
-            f"{step.name} uses {error}, and the kernel does only elementwise float32 arithmetic between products",
-            f"Do without that in {step.name} if you can: docs/fused.md lists what the kernel runs. {_ONLY_SLOWER}",
-        )
-    if not all(plans(each, padded_size(loops), limits) for each in (passes.forward, passes.backward)):
+    if not all(plans(each, padded_size(loops), limits) for each in _both_ways(step, loops)):
         return Obstacle(
             f"the weights of {step.name} at width {width} do not fit in {limits.multiprocessors} multiprocessors "
             f"with {limits.shared_bytes // 1024} KiB of shared memory each",
-            f"Lower model.hidden_size if you can, or a decoder's layers. {_ONLY_SLOWER}",
+            f"Lower model.hidden_size if you can, or a decoder's layers. {ONLY_SLOWER}",
         )
     return None
 
 
+def _both_ways(step: Step, loops: Sequence[Loop]) -> tuple[KernelPass, KernelPass]:
+    passes = derive(step, loops[0])
+    return passes.forward, passes.backward
+
+
+def signature(step: Step, loops: Sequence[Loop]) -> str:
+    """An entry serves every step with the same products, so a user's cell needs none of its own."""
+    return derive(step, loops[0]).signature
+
+
+def tuned(step: Step, loops: Sequence[Loop]) -> table.Entry | None:
+    """What `tune` found for these loops on this kind of device."""
+    entries = table.saved(table.folder(current_device()))
+    return table.find(entries, "fused", signature(step, loops), padded_size(loops))
+
+
+def _packaged(step: Step, loops: Sequence[Loop], limits: Limits) -> table.Entry | None:
+    """The H100's entry, if this device has the multiprocessors to take the rows in as few turns."""
+    size = padded_size(loops)
+    entry = table.find(table.packaged(), "fused", signature(step, loops), size)
+    for each, tiling in zip(_both_ways(step, loops), entry.tilings, strict=True) if entry else ():
+        there = choose(each, size, H100, Tiling(*tiling))
+        here = fit(each, size, there.tiling, limits)
+        if not here or here.rounds > there.rounds:
+            return None
+    return entry
+
+
+def _is_tuned_alike(signature: str, size: PaddedSize) -> bool:
+    """Whether these products were never tuned, and others were at this size, likewise with or without attention."""
+    if any(entry.scope.signature == signature for entry in table.packaged()):
+        return False
+    alike = (entry for entry in table.packaged() if (ATTEND in entry.scope.signature) == (ATTEND in signature))
+    return any(entry.covers(size) for entry in alike)
+
+
 def unproven(step: Step, loops: Sequence[Loop]) -> Obstacle | None:
-    """Why `auto` should not pick a kernel that could run, or None."""
-    device, passes, size = get_default_device(), derive(step, loops[0]), padded_size(loops)
-    kind, both = device.device_kind, (passes.forward, passes.backward)
-    if table.find(kind, passes.signature, size):
-        return None
+    """Why `auto` should not pick the kernel where it could run, or None."""
+    device, size = current_device(), padded_size(loops)
+    limits = limits_of(device)
+    if entry := tuned(step, loops) or _packaged(step, loops, limits):
+        return table.untuned("fused", step, loops[0], device, entry) if entry.fault else None
     # The scan catches up only where the kernel must take rows in turns, which a larger step does sooner.
-    if table.is_tuned(kind, passes.signature, size) and all(
-        plans(x, size, limits_of(device))[0].rounds == 1 for x in both
-    ):
+    at_once = all(plans(each, size, limits)[0].rounds == 1 for each in _both_ways(step, loops))
+    if at_once and _is_tuned_alike(signature(step, loops), size):
         return None
-    steps, (rows, width) = loops[0].projected.shape[0], loops[0].shape
-    reason = f"the tuning table has no entry for {step.name} on {kind} at {steps} steps, {rows} rows and width {width}"
-    if steps < _FEWEST_TUNED_STEPS:
-        return Obstacle(reason)
-    return Obstacle(
-        reason,
-        "Set model.backend=fused to use the kernel untuned, or tune this size as docs/fused.md describes.",
-    )
+    return table.untuned("fused", step, loops[0], device, None)
 
 
-def target(step: Step, loops: Sequence[Loop]) -> FusedKernel:
-    """This machine's GPU, with the tuned tilings if there are any."""
+def kernel(step: Step, loops: Sequence[Loop]) -> FusedKernel:
+    """The kernel on this machine's GPU, with the tuned tilings if there are any."""
     from gru_research.recurrence.fused import mosaic  # Imports Pallas, which is slow and differs between versions.
 
-    device, passes, size = get_default_device(), derive(step, loops[0]), padded_size(loops)
-    entry, limits = table.find(device.device_kind, passes.signature, size), limits_of(device)
-    tuned = [(passes.forward, entry.forward), (passes.backward, entry.backward)] if entry else []
-    return FusedKernel(mosaic.launch, limits, *(borrowed(each, size, limits, tiling) for each, tiling in tuned))
+    size, limits = padded_size(loops), limits_of(current_device())
+    entry = tuned(step, loops) or table.find(table.packaged(), "fused", signature(step, loops), size)
+    pairs = zip(_both_ways(step, loops), entry.tilings if entry else (), strict=False)
+    tilings = [borrowed(each, size, limits, Tiling(*tiling)) for each, tiling in pairs]
+    return FusedKernel(CachedLauncher(mosaic.launch), limits, *tilings)
 
 
 def run(step: Step, loops: Sequence[Loop], reverse: Sequence[bool], remat: bool) -> list[Unrolled]:
     """Unrolls one or two directions, for which there is no `obstacle`."""
-    return layer.run(step, loops, tuple(map(bool, reverse)), remat, target(step, loops))
+    return layer.run(step, loops, tuple(map(bool, reverse)), remat, kernel(step, loops))

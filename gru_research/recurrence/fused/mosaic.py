@@ -15,7 +15,7 @@ from jaxlib.mlir.dialects import gpu, llvm
 from gru_research.recurrence.fused.device import ROWS, Grid
 from gru_research.recurrence.kernels.device import Body, Index, Ref, Refs, Scratch, SharedBuffer, Tile
 from gru_research.recurrence.kernels.memory import POSITIONS
-from gru_research.recurrence.kernels.mosaic import MosaicDevice, call, plgpu, swizzled
+from gru_research.recurrence.kernels.mosaic import THREADS, MosaicDevice, assembly, call, plgpu, swizzled
 
 # `plgpu.semaphore_wait` with a bound. A poll takes some hundreds of nanoseconds, so a block whose peers never start
 # fails the launch after about a minute. It counts polls, not time, so that being preempted does not count. One thread
@@ -50,17 +50,12 @@ wait:
   mbarrier.try_wait.shared::cta.b64 done, [$0], phase;
   @!done bra wait;
 }"""
-_THREADS = 128
 # Counters lie in different cache lines, so that the polls of one work item do not queue with those of another.
 _APART = 64
 
 
-def _assembly(text: str, constraints: str = "", *operands: Any) -> None:
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), list(operands), text, constraints, has_side_effects=True)
-
-
 def _instruction(text: str) -> None:
-    plgpu.inline_mgpu()(lambda _: _assembly(text))()
+    plgpu.inline_mgpu()(lambda _: assembly(text))()
 
 
 def _int32(value: int) -> Any:
@@ -91,7 +86,7 @@ class Hopper(MosaicDevice):
     def fork(self, first: Callable[[], None], second: Callable[[], None]) -> None:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
         def start_sharing(_: Any, barrier: Any) -> None:
-            _assembly(_START_SHARING, "r,b", _shared_address(barrier), _leader())
+            assembly(_START_SHARING, "r,b", _shared_address(barrier), _leader())
 
         def prepared() -> None:
             if self.shares is not None:
@@ -146,8 +141,8 @@ class Hopper(MosaicDevice):
     def await_shares(self, tiles: int) -> None:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
         def wait(_: Any, barrier: Any) -> None:
-            bytes_each = tiles * ROWS * self.grid.units * 4 // _THREADS
-            _assembly(_AWAIT_SHARES, "r,r", _shared_address(barrier), _int32(bytes_each))
+            bytes_each = tiles * ROWS * self.grid.units * 4 // THREADS
+            assembly(_AWAIT_SHARES, "r,r", _shared_address(barrier), _int32(bytes_each))
 
         wait(self.shares)
 
@@ -169,7 +164,7 @@ class Hopper(MosaicDevice):
     def await_count(self, counter: Index, count: Index) -> None:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT(())))
         def wait(_: Any, semaphore: Any, target: Any) -> None:
-            _assembly(_BOUNDED_WAIT, "l,r,b", mosaic.memref_ptr(semaphore), target.registers.item(), _leader())
+            assembly(_BOUNDED_WAIT, "l,r,b", mosaic.memref_ptr(semaphore), target.registers.item(), _leader())
 
         wait(self.counters.at[counter * _APART], count)
 

@@ -1,5 +1,6 @@
 """What every kernel asks of a GPU. `mosaic` answers with Pallas, and the tests with a simulator."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -59,7 +60,8 @@ class Device(Protocol):
         """A plain write."""
 
 
-Body = Callable[[Any, Refs, Refs, Refs], None]
+# Takes a device, inputs, outputs and scratch. The `repr` of its bound arguments says all that it depends on.
+Body = functools.partial
 
 
 class Launcher(Protocol):

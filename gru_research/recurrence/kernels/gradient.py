@@ -31,6 +31,12 @@ def unnamed(prefix: str, structure: Any, arrays: Mapping[str, Array]) -> Any:
     return structure.unflatten(arrays[f"{prefix}{k}"] for k in range(structure.num_leaves))
 
 
+def product_widths(matrix: Array) -> tuple[int, int]:
+    """The width of the operand and of the result, for one of `Loop.recurrent`."""
+    gates, heads, inputs, outputs = matrix.shape if matrix.ndim == 4 else (1, 1, *matrix.shape)
+    return heads * inputs, gates * heads * outputs
+
+
 def _exchanged(kind: str, array: str, d_array: str, operand: Array, width: int, marker: Array) -> Array:
     """An exchange of `array`, whose gradient is an exchange of `d_array`.
 
@@ -56,8 +62,8 @@ class _NamedStep:
         loop, units, marker = self.loop, self.loop.shape[1], varied["marker"]
 
         def multiply(key: Any, operand: Array) -> Array:
-            k = sorted(loop.recurrent).index(key)
-            return _exchanged(PRODUCT, f"operand{k}", f"d_product{k}", operand, loop.recurrent[key].shape[1], marker)
+            k, width = sorted(loop.recurrent).index(key), product_widths(loop.recurrent[key])[1]
+            return _exchanged(PRODUCT, f"operand{k}", f"d_product{k}", operand, width, marker)
 
         def attend(query: Array) -> Array:
             return _exchanged(ATTEND, "query", "d_context", query, units, marker)
@@ -72,20 +78,23 @@ class _NamedStep:
         return named("state", state) | named("output", outputs)
 
 
-def trace_both_ways(step: Step, loop: Loop, gates: dict[str, int]) -> tuple[FlatTrace, Any]:
-    """The step with its gradient, and the structure of its outputs. `gates` counts those of each input."""
+def trace_both_ways(step: Step, loop: Loop) -> tuple[FlatTrace, Any]:
+    """The step with its gradient, and the structure of its outputs."""
     (rows, units), forward = loop.shape, _NamedStep(step, loop)
-    gates = gates | {"marker": 1}
-    vectors = [name for name in gates if name.startswith("vector")]
 
-    def arguments(given: Mapping[str, Any]) -> tuple[Arrays, Arrays]:
-        controls = {name: given[name] for name in gates if name.startswith("control")}
-        varied = {name: given[name] for name in gates if name not in controls}
-        return controls, varied
+    def by_row(tree: Any) -> Any:
+        return jax.tree.map(lambda x: _float32((rows, x.shape[-1])), tree)
+
+    # The cell sees its learned arrays in their own shapes. The bias, which it never sees, has a copy for each row.
+    learned = jax.tree.map(lambda x: _float32(x.shape), loop.vectors)
+    vectors = named("vector", (learned, by_row(loop.bias)))
+    controls = named("control", by_row(loop.controls))
+    varied = vectors | named("state", by_row(loop.initial))
+    varied |= {"projected": by_row(loop.projected), "marker": _float32((rows, units))}
 
     def both_ways(given: Arrays) -> Arrays:
-        controls, varied = arguments(given)
-        results, pull_back = jax.vjp(functools.partial(forward, controls), varied)
+        at_this_step = functools.partial(forward, {name: given[name] for name in controls})
+        results, pull_back = jax.vjp(at_this_step, {name: given[name] for name in varied})
         (gradients,) = pull_back({name: given[f"d_{name}"] for name in results})
         del gradients["marker"]
         # A vector's gradient is a running sum over time.
@@ -93,11 +102,14 @@ def trace_both_ways(step: Step, loop: Loop, gates: dict[str, int]) -> tuple[Flat
             gradients[name] = given[f"d_{name}"] + gradients[name]
         return results | {f"d_{name}": x for name, x in gradients.items()}
 
-    shapes = {name: jax.ShapeDtypeStruct((rows, count * units), jnp.float32) for name, count in gates.items()}
-    results = jax.eval_shape(forward, *arguments(shapes))
-    cotangents = {f"d_{name}": x.shape[-1] // units for name, x in results.items()}
-    sums = {f"d_{name}": gates[name] for name in vectors}
-    return trace(both_ways, gates | cotangents | sums, loop.shape), forward.outputs
+    results = jax.eval_shape(forward, controls, varied)
+    cotangents = {f"d_{name}": _float32(x.shape) for name, x in (results | vectors).items()}
+    sums = [f"d_{name}" for name in named("vector", learned)]
+    return trace(both_ways, controls | varied | cotangents, loop.shape, sums), forward.outputs
+
+
+def _float32(shape: tuple[int, ...]) -> Any:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def score_programs(additive: bool) -> tuple[Program, Program]:
@@ -108,8 +120,8 @@ def score_programs(additive: bool) -> tuple[Program, Program]:
         term, pull_back = jax.vjp(lambda query: score_terms(given["keys"], query, vector), given["query"])
         return {"term": term, "d_query": pull_back(given["d_term"])[0]}
 
-    gates = dict.fromkeys(("keys", "query", "score_vector", "d_term"), 1)
-    inputs, instructions, outputs = trace(both_ways, gates, (1, 1))
+    shapes = dict.fromkeys(("keys", "query", "score_vector", "d_term"), _float32((1, 1)))
+    inputs, instructions, outputs = trace(both_ways, shapes, (1, 1))
     term, d_query = (
         schedule(ancestors(instructions, [outputs[tile]]), inputs, {tile: outputs[tile]})
         for tile in (TileName("term"), TileName("d_query"))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gru_research.recurrence.kernels import memory
@@ -75,6 +76,18 @@ def run(step: Step, loops: Sequence[Loop], reverse: tuple[bool, ...], remat: boo
     return [unrolled(k, loop) for k, loop in enumerate(loops)]
 
 
+def _by_head(matrix: Array, heads: int) -> Array:
+    """One of `Loop.recurrent` as a whole matrix for each of the kernel's `heads`, which may hold several of its own."""
+    if matrix.ndim == 2:
+        return matrix[None]
+    gates, own_heads, inputs, outputs = matrix.shape
+    together = own_heads // heads
+    blocks = matrix.reshape(gates, heads, together, inputs, 1, outputs)
+    on_diagonal = np.eye(together, dtype=bool).reshape(1, 1, together, 1, together, 1)
+    whole = jnp.where(on_diagonal, blocks, 0).reshape(gates, heads, together * inputs, together * outputs)
+    return whole.transpose(1, 2, 0, 3).reshape(heads, together * inputs, -1)
+
+
 def _pad(loop: Loop, size: PaddedSize) -> Padded:
     """Autodiff undoes this, which drops the padding's gradients."""
     rows, width = loop.shape
@@ -90,14 +103,17 @@ def _pad(loop: Loop, size: PaddedSize) -> Padded:
         x = jnp.broadcast_to(x.astype(dtype), (len(x), rows, x.shape[-1]))
         return jnp.pad(x if narrow else gates(x, 2), [(0, 0), (0, size.rows - rows), (0, 0)])
 
-    tiles = named("vector", (loop.vectors, loop.bias)) | named("state", loop.initial)
+    def by_unit(x: Array) -> Array:
+        return jnp.broadcast_to(x.reshape(1, -1), (1, max(x.size, width)))
+
+    tiles = named("vector", (jax.tree.map(by_unit, loop.vectors), loop.bias)) | named("state", loop.initial)
     controls = {name: grow(x, control_type(x), x.shape[-1] == 1) for name, x in named("control", loop.controls).items()}
     if (rows, width) != (size.rows, size.width):
         controls["valid"] = grow(jnp.ones((1, 1, width)), jnp.bfloat16)
     return Padded(
         {name: grow(x[None], jnp.float32) for name, x in tiles.items()}
         | {"projected": grow(loop.projected, jnp.bfloat16)},
-        [gates(gates(matrix[None], 1), 2) for matrix in jax.tree.leaves(loop.recurrent)],
+        [gates(gates(_by_head(matrix, size.heads), 1), 2) for matrix in jax.tree.leaves(loop.recurrent)],
         memory.padded(loop.memory, size) if loop.memory else {},
         controls,
     )

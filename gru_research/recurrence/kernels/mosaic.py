@@ -9,11 +9,15 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu
 from jax.typing import DTypeLike
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
 
 from gru_research.recurrence.kernels.device import Index, Mbarriers, Ref, Refs, Scratch, SharedBuffer, Tile
 
 # Untyped, because type checks also run against JAX 0.10, where some of these functions differ.
 plgpu: Any = mosaic_gpu
+
+THREADS = 128  # In a warpgroup.
 
 
 class MosaicDevice:
@@ -39,6 +43,11 @@ class MosaicDevice:
 
     def write(self, ref: Ref, tile: Tile) -> None:
         ref[...] = tile
+
+
+def assembly(text: str, constraints: str = "", *operands: Any) -> None:
+    """Emits PTX, inside `plgpu.inline_mgpu`."""
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), list(operands), text, constraints, has_side_effects=True)
 
 
 def swizzled(swizzle: int, dtype: DTypeLike) -> tuple[Any, Any]:

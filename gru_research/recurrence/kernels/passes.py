@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gru_research.cells.definition import Cell
 from gru_research.recurrence.kernels.device import Device
-from gru_research.recurrence.kernels.gradient import named, score_programs, trace_both_ways
+from gru_research.recurrence.kernels.gradient import named, product_widths, score_programs, trace_both_ways
 from gru_research.recurrence.kernels.program import (
     PRODUCT,
     Instruction,
@@ -124,26 +125,31 @@ def derive(step: Step, loop: Loop) -> Passes:
 @functools.lru_cache(maxsize=256)
 def _derive(step: Step, structure: Any, leaves: tuple[Any, ...], memory: tuple[int, int, bool] | None) -> Passes:
     loop = structure.unflatten(leaves)
-    if any(x.ndim != 2 for x in jax.tree.leaves(loop.initial)):
-        raise Unsupported("a state that is not a vector")
-    if any(matrix.ndim != 2 for matrix in loop.recurrent.values()):
-        raise Unsupported("a block-diagonal product")
-    if any(x.shape[:-1] != (1,) for x in jax.tree.leaves(loop.vectors)):
-        raise Unsupported("a learned array that is not a vector")
-    units, controls = loop.shape[1], named("control", loop.controls)
-    varied = {"projected": loop.projected} | named("state", loop.initial) | named("vector", (loop.vectors, loop.bias))
-    widths = {name: x.shape[-1] for name, x in varied.items()}
-    widths |= {name: units if x.shape[-1] == 1 else x.shape[-1] for name, x in controls.items()}
-    every = [*widths.values(), *(length for matrix in loop.recurrent.values() for length in matrix.shape)]
-    if any(width % units for width in every) or (memory and set(memory[:2]) != {units}):
-        raise Unsupported("a layer of another width than its state")
-
-    traced, outputs = trace_both_ways(step, loop, {name: width // units for name, width in widths.items()})
+    _refuse_shapes(step, loop, memory)
+    controls = named("control", loop.controls)
+    traced, outputs = trace_both_ways(step, loop)
     types = {name: control_type(x) for name, x in controls.items() if x.shape[0] > 1}
     for name in ("projected", *(f"output{k}" for k in range(outputs.num_leaves))):
         types[name] = types[f"d_{name}"] = jnp.bfloat16
     scores = score_programs(memory[2]) if memory else (None, None)
     return Passes(*_cut(traced, types, scores), outputs)
+
+
+def _refuse_shapes(step: Step, loop: Loop, memory: tuple[int, int, bool] | None) -> None:
+    """Raises unless every array is made of whole gates, which are as wide as the first state, or has one column."""
+    units, states = loop.shape[1], jax.tree.leaves(loop.initial)
+    if (step if isinstance(step, Cell) else step.cell).layout.no_gradient:
+        raise Unsupported("an operation that has no gradient")
+    if any(x.ndim != 2 for x in states):
+        raise Unsupported("a state that is not a vector")
+    if any(x.shape not in ((), (x.size,), (1, x.size)) for x in jax.tree.leaves(loop.vectors)):
+        raise Unsupported("a learned array that is neither a number nor a vector")
+    widths = [x.shape[-1] for x in (loop.projected, *states)]
+    widths += [width for matrix in loop.recurrent.values() for width in product_widths(matrix)]
+    widths += [x.size for x in jax.tree.leaves(loop.vectors) if x.size > 1]
+    widths += [x.shape[-1] for x in jax.tree.leaves(loop.controls) if x.shape[-1] > 1]
+    if any(width % units for width in widths) or (memory and set(memory[:2]) != {units}):
+        raise Unsupported("a layer of another width than its state")
 
 
 class _Half(NamedTuple):

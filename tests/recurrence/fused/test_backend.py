@@ -12,7 +12,6 @@ import pytest
 from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 
-from experiments.benchmarks.loops import make_decoder, make_loop
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.core.errors import UserError
 from gru_research.core.mesh import Shards
@@ -21,57 +20,71 @@ from gru_research.models.config import ModelConfig
 from gru_research.models.seq2seq import Encoded, Seq2Seq
 from gru_research.outputs.config import OutputConfig
 from gru_research.recurrence import backends
-from gru_research.recurrence.fused import backend
+from gru_research.recurrence.fused import backend, driver
 from gru_research.recurrence.fused.plan import Limits, Tiling, borrowed, plans
-from gru_research.recurrence.kernels import table
 from gru_research.recurrence.kernels.passes import derive
 from gru_research.recurrence.kernels.work import PaddedSize
-from tests.recurrence.fused import cases
-from tests.recurrence.fused.cases import H100, as_cell
-
-HOPPER = types.SimpleNamespace(
-    device_kind="A Hopper", compute_capability="9.0", core_count=132, shared_memory_per_block_optin=227 * 1024
-)
+from gru_research.tuning.loops import make_decoder, make_loop
+from tests.recurrence.kernels import cases
+from tests.recurrence.kernels.cases import H100, as_cell
 
 gru, gru_2014, lstm = (BUILT_IN[name].sized(24, 24) for name in ("gru", "gru_2014", "lstm"))
-
-
-@pytest.fixture
-def hopper(monkeypatch):
-    monkeypatch.setattr(backend, "get_default_device", lambda: HOPPER)
-    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
-    monkeypatch.setattr(backend.os, "environ", {})
 
 
 def test_a_cpu_is_refused_without_importing_pallas():
     script = """
 import sys
-from gru_research.recurrence.fused import backend
-print(backend.obstacle(None, []), "jax.experimental.pallas" in sys.modules)
+from gru_research.recurrence import backends
+print(*(backends.obstacle(name, None, []) for name in backends.KERNELS), "jax.experimental.pallas" in sys.modules)
 """
     script = f"import os; os.environ['JAX_PLATFORMS'] = 'cpu'{script}"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert printed == "the kernel needs a Hopper GPU, and this device is 'cpu' False\n"
+    assert printed.count("this device is 'cpu'") == 2 and printed.endswith("False\n")
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "value", "reason"),
     [
-        (HOPPER, "compute_capability", "10.0", "needs a Hopper GPU"),
+        (None, "compute_capability", "10.0", "needs a Hopper GPU"),
+        (None, "compute_capability", "gfx942", "needs a Hopper GPU"),
         (jax, "__version_info__", (0, 10, 2), "needs JAX 0.11"),
         (jax, "__version_info__", (0, 12, 0), "needs JAX 0.11"),
         (backend.os, "environ", {"XLA_FLAGS": "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"}, "same time"),
         (backend.os, "environ", {"XLA_FLAGS": "--xla_gpu_graph_enable_concurrent_region"}, "same time"),
-        (backend.os, "environ", {"CUDA_MPS_PIPE_DIRECTORY": "pipes"}, "MPS"),
-        (HOPPER, "core_count", 1, "do not fit in 1 multiprocessors"),
-        (HOPPER, "shared_memory_per_block_optin", 16 * 1024, "16 KiB"),
+        (driver, "under_mps", lambda _: True, "MPS"),
+        (None, "core_count", 1, "do not fit in 1 multiprocessors"),
+        (None, "shared_memory_per_block_optin", 16 * 1024, "16 KiB"),
     ],
 )
-def test_what_could_hang_or_not_compile_is_refused(hopper, monkeypatch, owner, name, value, reason):
+def test_what_could_hang_or_not_compile_is_refused(gpu, monkeypatch, owner, name, value, reason):
     assert backend.obstacle(gru, [make_loop(gru)]) is None
-    monkeypatch.setattr(owner, name, value)
+    monkeypatch.setattr(owner or gpu, name, value)
     with pytest.raises(UserError, match=reason):
         backends.choose("fused", gru, [make_loop(gru)])
+
+
+@pytest.mark.parametrize(
+    ("status", "enabled", "pipe", "shared"),
+    [(0, 1, False, True), (0, 0, True, False), (1, 0, True, True), (1, 0, False, False)],
+)
+def test_the_driver_says_whether_mps_is_on_and_an_old_one_leaves_it_to_the_pipe(
+    monkeypatch, tmp_path, status, enabled, pipe, shared
+):
+    def get_device(device, ordinal):
+        device._obj.value = 10 + ordinal
+        return 0
+
+    def get_attribute(value, number, device):
+        assert (number, device.value) == (133, 13)
+        value._obj.value = enabled
+        return status
+
+    library = types.SimpleNamespace(cuInit=lambda _: 0, cuDeviceGet=get_device, cuDeviceGetAttribute=get_attribute)
+    monkeypatch.setattr(driver.ctypes, "CDLL", lambda _: library)
+    monkeypatch.setattr(driver, "_attribute", driver._attribute.__wrapped__)
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
+    (tmp_path / ("control" if pipe else "log")).touch()
+    assert driver.under_mps(3) == shared
 
 
 def cell_with(function):
@@ -86,7 +99,7 @@ def cell_with(function):
         (cell_with(lambda x: jnp.tanh(jnp.concatenate([x, x], -1)[..., None])[:, : x.shape[1], 0]), "an axis after"),
         (cell_with(lambda x: x[:, ::-1]), "the primitive `rev`"),
         (cell_with(lambda x: x * jnp.arange(x.shape[1], dtype=x.dtype)[None]), "the primitive `iota`"),
-        (cell_with(lambda x: x * np.ones((1, x.shape[1]), np.float32)), "a constant array"),
+        (cell_with(lambda x: x * np.arange(x.shape[1], dtype=np.float32)[None]), "a constant array"),
         (cell_with(lambda x: x.astype(jnp.float16)), "float16 values"),
     ],
 )
@@ -97,7 +110,7 @@ def test_cells_that_are_not_elementwise_are_refused(cell, reason):
 def test_types_and_sizes_are_refused():
     loop = make_loop(gru)
     assert "not float32" in backend.loop_obstacle(gru, [loop._replace(projected=np.float32(loop.projected))], H100)
-    assert "1025" in backend.loop_obstacle(gru, [make_loop(gru, width=1025)], H100)
+    assert "1025" in backend.loop_obstacle(gru.sized(1025, 1025), [make_loop(gru, width=1025)], H100)
     assert "not 0" in backend.loop_obstacle(gru, [make_loop(gru, rows=0)], H100)
     with jax.enable_x64(True):
         assert "64-bit" in backend.loop_obstacle(gru, [loop], H100)
@@ -160,7 +173,7 @@ def test_products_that_do_not_depend_on_each_other_share_a_meeting():
 
 
 @pytest.mark.parametrize(("change", "reason"), [("tie_embeddings", "another width"), ("layer_norm", "a reduction")])
-def test_a_decoder_that_the_kernel_cannot_run_takes_the_scan_unless_asked_for(hopper, change, reason):
+def test_a_decoder_that_the_kernel_cannot_run_takes_the_scan_unless_asked_for(gpu, change, reason):
     def build(backend):
         config = ModelConfig(hidden_size=24, embedding_size=8, backend=backend, **{change: True})
         model = Seq2Seq(config, gru, 16, OutputConfig().build(np.ones(16), Shards(), "bfloat16"), nnx.Rngs(0))
@@ -172,54 +185,3 @@ def test_a_decoder_that_the_kernel_cannot_run_takes_the_scan_unless_asked_for(ho
     assert [(choice.backend, reason in choice.reason) for choice in choices] == [("scan", True)]
     with pytest.raises(UserError, match=f"the gru decoder uses .*{reason}"):
         jax.eval_shape(lambda: build("fused"))
-
-
-def test_auto_takes_the_kernel_only_where_the_table_does(hopper, monkeypatch, tmp_path):
-    def chosen(cell=gru, directions=1, steps=8, rows=65, width=65):
-        return backends.choose("auto", cell.sized(width, width), [make_loop(cell, steps, rows, width)] * directions)
-
-    assert chosen().backend == "scan"
-    assert "the tuning table has no entry for gru on A Hopper" in chosen().reason
-
-    entry = table.Entry("A Hopper", "1x3", (65, 128), (65, 128), 8, Tiling(8), Tiling(16, 2), {"error": 0.003})
-    monkeypatch.setattr(table, "PATH", tmp_path / "tuning.json")
-    table.write(table.PATH, [entry])
-    assert table.read(table.PATH) == (entry,)
-    assert (
-        chosen().backend == chosen(BUILT_IN["lstm_coupled"]).backend == chosen(directions=2, rows=1).backend == "fused"
-    )
-    outside = [
-        {"directions": 2},
-        {"steps": 7},
-        {"rows": 64},
-        {"rows": 129},
-        {"width": 64},
-        {"width": 129},
-    ]
-    assert {chosen(**change).backend for change in outside} == {"scan"}
-
-    # A cell that was never tuned takes the sizes of others, while all its rows fit at once. A decoder does not.
-    assert [chosen(gru_2014).backend, chosen(gru_2014, rows=129).backend] == ["fused", "scan"]
-    step, loop = make_decoder(gru, "inside", "dot", 8, 65, 65)
-    assert backends.choose("auto", step, [loop]).backend == "scan"
-    with monkeypatch.context() as smaller:
-        smaller.setattr(HOPPER, "core_count", 4)
-        assert [chosen().backend, chosen(gru_2014).backend] == ["fused", "scan"]
-    table.write(table.PATH, [entry, entry._replace(signature="1x2 1x1", rows=(1, 64))])
-    assert chosen(gru_2014).backend == "scan"
-
-    monkeypatch.setattr(HOPPER, "device_kind", "Another Hopper")
-    assert chosen().backend == "scan"
-
-
-@cases.needs_pallas
-def test_the_public_function_lowers_for_a_hopper(hopper):
-    from gru_research import init_cell, unroll
-
-    def loss(params, inputs):
-        dropout = Dropout(seed=1, horizontal=0.1)
-        outputs, _ = unroll(gru, params, inputs, lengths=[4, 2], dropout=dropout, backend="fused", dtype="bfloat16")
-        return outputs.astype(jnp.float32).sum()
-
-    params = jax.eval_shape(lambda: init_cell(gru, jax.random.key(0), 3, 10))
-    assert cases.count_kernels(jax.grad(loss), params, np.ones((2, 4, 3), np.float32)) == 2

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
 
-from experiments.benchmarks.loops import make_decoder, make_loop, with_gradients
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.classic import gru, gru_2014, lstm
 from gru_research.recurrence.fused.kernel import FusedKernel, padded_size
 from gru_research.recurrence.fused.plan import CLUSTERS, UNITS, Tiling, fit
 from gru_research.recurrence.kernels.passes import derive
-from tests.recurrence.fused import cases
-from tests.recurrence.fused.cases import EVERY_CONTROL, H100, count_kernels
+from gru_research.tuning.loops import make_decoder, make_loop, with_gradients
+from tests.recurrence.kernels import cases
+from tests.recurrence.kernels.cases import EVERY_CONTROL, H100, count_kernels
 
 pytestmark = cases.needs_pallas
 
@@ -30,7 +30,7 @@ def target(tiling=None):
 )
 def test_cell_lowers_with_every_control(cell):
     loops = [make_loop(cell, controls=EVERY_CONTROL)] * 2
-    assert count_kernels(with_gradients(cases.fused(cell, target(), (False, True))), loops) == 2
+    assert count_kernels(with_gradients(cases.on_kernel(cell, target(), (False, True))), loops) == 2
 
 
 @pytest.mark.parametrize("tiling", list(itertools.starmap(Tiling, itertools.product(UNITS, CLUSTERS))), ids=str)
@@ -39,28 +39,28 @@ def test_tiling_lowers(tiling):
     loops = [make_loop(cell, rows=128, width=256)]
     passes = derive(cell, loops[0])
     assert all(fit(step, padded_size(loops), tiling, H100) for step in passes[:3])
-    assert count_kernels(with_gradients(cases.fused(cell, target(tiling))), loops) == 2
+    assert count_kernels(with_gradients(cases.on_kernel(cell, target(tiling))), loops) == 2
 
 
 @pytest.mark.parametrize(("steps", "rows", "width"), [(1, 1, 1), (2, 100, 650), (2, 300, 1024)])
 def test_size_lowers(steps, rows, width):
     loops = [make_loop(lstm, steps, rows, width, ("mask", "scale_once", "hold_once"))]
-    assert count_kernels(with_gradients(cases.fused(lstm, target())), loops) == 2
+    assert count_kernels(with_gradients(cases.on_kernel(lstm, target())), loops) == 2
 
 
 @pytest.mark.parametrize(("place", "score"), [("inside", "additive"), ("conditional", "dot")])
 def test_decoder_lowers(place, score):
     step, loop = make_decoder(gru, place, score, width=128)
-    assert count_kernels(with_gradients(cases.fused(step, target())), [loop]) == 2
+    assert count_kernels(with_gradients(cases.on_kernel(step, target())), [loop]) == 2
 
 
 def test_inference_lowers():
-    assert count_kernels(cases.fused(gru, target()), [make_loop(gru)]) == 1
+    assert count_kernels(cases.on_kernel(gru, target()), [make_loop(gru)]) == 1
 
 
 def test_remat_under_vmap_under_shard_map_lowers():
     packed = jax.tree.map(lambda x: np.stack([x] * 4), [make_loop(gru, controls=("mask",))])
-    step = jax.vmap(with_gradients(cases.fused(gru, target(), remat=True)))
+    step = jax.vmap(with_gradients(cases.on_kernel(gru, target(), remat=True)))
     mesh, spec = Mesh(np.array(jax.devices()[:2]), ("data",)), PartitionSpec("data")
     assert count_kernels(jax.shard_map(step, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False), packed) == 3
 
@@ -68,22 +68,13 @@ def test_remat_under_vmap_under_shard_map_lowers():
 @pytest.mark.parametrize(("name", "units"), [("gru_2014", 64), ("min_gru", 32)])
 def test_interpreter_agrees_and_finds_no_race(monkeypatch, name, units):
     """The interpreter has no semaphores and no assembly, so each case needs no barrier between blocks."""
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-
-    from gru_research.recurrence.fused.mosaic import Hopper, plgpu
+    from gru_research.recurrence.fused.mosaic import Hopper
 
     for operation in ("_allocate_counters", "signal", "await_count"):
         monkeypatch.setattr(Hopper, operation, lambda *_: None)
     monkeypatch.setattr(Hopper, "fence", Hopper.commit)
     monkeypatch.setattr(Hopper, "opaque", lambda _, value: value)
-    detectors, make_detector = [], gpu_callbacks.GPURaceDetectionState
-
-    def noted_detector(*arguments, **options):
-        detectors.append(make_detector(*arguments, **options))
-        return detectors[-1]
-
-    monkeypatch.setattr(gpu_callbacks, "GPURaceDetectionState", noted_detector)
     loops = [make_loop(BUILT_IN[name], steps=2, controls=("mask",))]
-    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True, inline_mgpu="ignore")):
+    with cases.interpreting(monkeypatch) as detectors:
         cases.assert_matches_reference(BUILT_IN[name], loops, target(Tiling(units)), reverse=(True,))
     assert [detector.races_found for detector in detectors] == [False, False]

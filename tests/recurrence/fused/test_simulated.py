@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
 
-from experiments.benchmarks.loops import in_float32, make_decoder, make_loop, with_gradients, worst_error
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.classic import gru, gru_2014, lstm
 from gru_research.cells.gates import sigmoid, tanh
@@ -20,25 +19,16 @@ from gru_research.recurrence.fused import backend
 from gru_research.recurrence.fused.kernel import FusedKernel
 from gru_research.recurrence.fused.plan import Limits, Tiling
 from gru_research.recurrence.step import Unrolled
-from tests.recurrence.fused import cases
-from tests.recurrence.fused.cases import EVERY_CONTROL, H100, as_cell, assert_matches_reference, quickly
-from tests.recurrence.fused.simulator import Block, Fault, Simulator
+from gru_research.tuning.loops import in_float32, make_decoder, make_loop, with_gradients, worst_error
+from tests.recurrence.kernels import cases
+from tests.recurrence.kernels.cases import H100, as_cell, assert_matches_reference, quickly
+from tests.recurrence.kernels.simulator import Block, Fault, Simulator
 
 BOTH = (False, True)
 
 
 def simulated(limits=H100, forward=Tiling(32), backward=Tiling(32), block=Block):  # noqa: B008
     return FusedKernel(Simulator(limits, block), limits, forward, backward)
-
-
-@pytest.mark.parametrize("name", cases.ELIGIBLE)
-def test_built_in_cell_with_every_control(name):
-    cell = BUILT_IN[name]
-    assert_matches_reference(cell, [make_loop(cell, controls=EVERY_CONTROL)], simulated())
-
-
-def test_every_primitive():
-    assert_matches_reference(cases.every_primitive, [make_loop(cases.every_primitive)], simulated())
 
 
 @pytest.mark.parametrize(("steps", "rows", "width"), [(1, 1, 1), (2, 64, 64), (9, 65, 70)])
@@ -86,7 +76,8 @@ def test_a_decoder_in_clusters_whose_blocks_do_not_divide_the_rows():
 def test_a_pack_of_whole_models_has_the_loss_and_gradients_of_the_reference(monkeypatch, place, score):
     target, random = simulated(), np.random.default_rng(0)
     monkeypatch.setattr(backend, "obstacle", lambda *_: None)
-    monkeypatch.setattr(backend, "target", lambda *_: target)
+    monkeypatch.setattr(backend, "tuned", lambda *_: None)
+    monkeypatch.setattr(backend, "kernel", lambda *_: target)
     batch = {
         side: random.integers(4, 16, (6, 5)) * (np.arange(5) < np.c_[[5, 5, 4, 3, 1, 0]])
         for side in ("source", "target")
@@ -169,7 +160,7 @@ def test_remat_runs_the_forward_pass_again():
 def test_inference_keeps_masked_states_exactly():
     loop = make_loop(lstm, controls=("mask",))
     loop.controls.mask[:, 0] = False
-    (got,) = quickly(cases.fused(lstm, simulated()), [loop])
+    (got,) = quickly(cases.on_kernel(lstm, simulated()), [loop])
     cases.assert_close([got], quickly(in_float32(lstm), [loop]))
     assert not np.asarray(got.outputs)[~loop.controls.mask[..., 0]].any()
     np.testing.assert_array_equal(np.asarray(got.state)[:, 0], np.asarray(loop.initial)[:, 0])
@@ -184,7 +175,7 @@ def test_nested_vmap_adds_jobs_and_no_blocks():
         one = lambda x: with_gradients(run)([loop._replace(projected=x) for loop in loops])  # noqa: E731
         return quickly(jax.vmap(jax.vmap(one)), projected)
 
-    cases.assert_close(mapped(cases.fused(gru, target, BOTH)), mapped(in_float32(gru, BOTH)))
+    cases.assert_close(mapped(cases.on_kernel(gru, target, BOTH)), mapped(in_float32(gru, BOTH)))
     assert [(grid.groups, grid.counters) for grid in target.launcher.grids] == [(4, 12), (4, 12)]
 
 
@@ -200,7 +191,7 @@ def test_gradient_through_shard_map():
     out_specs = [Unrolled(rows, PartitionSpec("data"))]
     mesh = Mesh(np.array(jax.devices()[:2]), ("data",))
     run = jax.shard_map(
-        cases.fused(gru, simulated()), mesh=mesh, in_specs=([specs],), out_specs=out_specs, check_vma=False
+        cases.on_kernel(gru, simulated()), mesh=mesh, in_specs=([specs],), out_specs=out_specs, check_vma=False
     )
     got, want = (quickly(with_gradients(f), [loop]) for f in (run, in_float32(gru)))
     cases.assert_close(got, want)
@@ -210,7 +201,7 @@ def test_gradient_through_shard_map():
 def faulty_run():
     """Runs the ring's forward pass with one operation left out. It compiles once, as only the block changes."""
     loops, target = [make_loop(lstm, width=320)], tight()
-    run, want = jax.jit(cases.fused(lstm, target)), quickly(in_float32(lstm), loops)
+    run, want = jax.jit(cases.on_kernel(lstm, target)), quickly(in_float32(lstm), loops)
 
     def attempt(**changes):
         target.launcher.block = type("Faulty", (Block,), changes)

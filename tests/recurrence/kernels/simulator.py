@@ -1,4 +1,4 @@
-"""A `Launcher` that runs the kernel's own body on NumPy arrays, and is as unkind as a GPU is allowed to be.
+"""A `Launcher` that runs a kernel's own body on NumPy arrays, and is as unkind as a GPU is allowed to be.
 
 Warpgroups take turns in a random order, and each runs on until it must wait. Memory starts as NaN. A fetch reads its
 source at once, and leaves NaN in its destination until the barrier is awaited. A send or a product reads shared
@@ -7,6 +7,7 @@ memory only when it is awaited. Other blocks see a plain write only after a sign
 
 import collections
 import dataclasses
+import itertools
 import operator
 import random
 import threading
@@ -60,20 +61,34 @@ class Ref:
         return Ref(self.name, self.array[(*index, ...)], (*self.path, index))
 
 
-class Block:
-    """A `Device`."""
+def _allocate(scratch):
+    def memory(item):
+        return np.full(item.shape, np.nan, item.dtype) if isinstance(item, SharedBuffer) else np.arange(item.number)
 
+    return {name: Ref(name, memory(item)) for name, item in scratch.items()}
+
+
+class Device:
     lax = LAX
+
+    def span(self, start, size):
+        return slice(start, start + size)
+
+    def loop(self, count, body, carry):
+        for i in range(count):
+            carry = body(i, carry)
+        return carry
+
+    def full(self, shape, value, dtype):
+        return np.full(shape, value, dtype)
+
+
+class Block(Device):
+    """A block of the fused kernel, which is a `HopperDevice`."""
 
     def __init__(self, machine, group, peer):
         self.machine, self.group, self.peer, self.rank = machine, group, peer, peer % machine.grid.cluster
-        self.scratch = {
-            name: Ref(
-                name,
-                np.full(item.shape, np.nan, item.dtype) if isinstance(item, SharedBuffer) else np.arange(item.number),
-            )
-            for name, item in machine.scratch.items()
-        }
+        self.scratch = _allocate(machine.scratch)
         self.arrivals = collections.defaultdict(list)
         self.sends, self.products, self.unreleased, self.shares = [], [], [], []
         self.uncommitted, self.needs_fence = set(), False
@@ -82,23 +97,12 @@ class Block:
     def fork(self, first, second):
         (first, second)[self.machine.current.role]()
 
-    def span(self, start, size):
-        return slice(start, start + size)
-
     def opaque(self, value):
         return value
-
-    def loop(self, count, body, carry):
-        for i in range(count):
-            carry = body(i, carry)
-        return carry
 
     def when(self, condition, body):
         if condition:
             body()
-
-    def full(self, shape, value, dtype):
-        return np.full(shape, value, dtype)
 
     def spread(self, side, shape):
         return np.broadcast_to(side[:, None] if len(side) == shape[0] else side, shape)
@@ -199,6 +203,40 @@ def _land(writes):
     writes.clear()
 
 
+class LocalWarpgroup(Device):
+    """An `AmpereDevice`. `counts` has the number of barriers that each warpgroup of its block has reached."""
+
+    def __init__(self, machine, group, block, warpgroup, scratch, counts):
+        self.machine, self.group, self.block, self.warpgroup = machine, group, block, warpgroup
+        self.peer, self.scratch, self.counts = block * len(counts) + warpgroup, scratch, counts
+
+    def read(self, ref):
+        return ref.array.copy()
+
+    def write(self, ref, tile):
+        require((ref.shape, ref.dtype) == (tile.shape, tile.dtype), f"a write to {ref.name} does not match it")
+        ref.array[...] = tile
+
+    def prefetch(self, ref):
+        """Making the `Ref` has checked its bounds."""
+
+    def synchronise(self):
+        self.counts[self.warpgroup] += 1
+        self.machine.wait(lambda: min(self.counts) >= self.counts[self.warpgroup])
+
+    def read_operand(self, ref):
+        return ref.array.astype(np.float32)
+
+    def read_weights(self, ref):
+        return ref.array.T.astype(np.float32)
+
+    def multiply_add(self, total, operand, weights):
+        return total + operand @ weights
+
+    def finish(self):
+        pass
+
+
 class Warpgroup:
     def __init__(self, block, role):
         self.block, self.role = block, role
@@ -208,9 +246,8 @@ class Warpgroup:
 class Machine:
     """One launch. A warpgroup is a thread, and only one runs at a time."""
 
-    def __init__(self, simulator, grid, scratch, outputs):
-        self.grid, self.scratch, self.outputs, self.counters = grid, scratch, outputs, [0] * grid.counters
-        self.blocks = {(g, p): simulator.block(self, g, p) for g in range(grid.groups) for p in range(grid.peers)}
+    def __init__(self, grid, scratch, outputs):
+        self.grid, self.scratch, self.outputs = grid, scratch, outputs
         self.yielded, self.errors, self.current = threading.Semaphore(0), [], None
 
     def wait(self, ready):
@@ -220,7 +257,7 @@ class Machine:
             waiting.turn.acquire()
             require(not self.errors, "stopped")
 
-    def run(self, body):
+    def run(self, body, warpgroups):
         def main(warpgroup):
             warpgroup.turn.acquire()
             try:
@@ -233,7 +270,6 @@ class Machine:
             warpgroup.finished = True
             self.yielded.release()
 
-        warpgroups = [Warpgroup(block, role) for block in self.blocks.values() for role in (0, 1)]
         for warpgroup in warpgroups:
             threading.Thread(target=main, args=(warpgroup,), daemon=True).start()
         order = random.Random(0)
@@ -248,23 +284,48 @@ class Machine:
             raise self.errors[0]
 
 
-@dataclasses.dataclass(eq=False)
-class Simulator:
-    """Refuses a grid that a device with `limits` could not hold at once, and notes each one that it runs."""
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _Launcher:
+    """Notes each grid that it runs."""
 
-    limits: Limits
-    block: type[Block] = Block
     grids: list = dataclasses.field(default_factory=list)
 
     def __call__(self, body, grid, inputs, outputs, scratch):
-        require(grid.groups * grid.peers <= self.limits.multiprocessors, "the grid is not resident")
-        require(grid.peers % grid.cluster == 0, "the grid is not made of whole clusters")
-
         def run(inputs):
             self.grids.append(grid)
             given = {name: Ref(name, np.asarray(x)) for name, x in inputs.items()}
             results = {name: Ref(name, np.full(x.shape, np.nan, x.dtype)) for name, x in outputs.items()}
-            Machine(self, grid, scratch, outputs).run(lambda block: body(block, given, results, block.scratch))
+            machine = Machine(grid, scratch, outputs)
+            machine.run(lambda device: body(device, given, results, device.scratch), self.warpgroups(machine, grid))
             return {name: ref.array for name, ref in results.items()}
 
         return jax.pure_callback(run, dict(outputs), dict(inputs))
+
+
+@dataclasses.dataclass(eq=False)
+class Simulator(_Launcher):
+    """For the fused kernel. It refuses a grid that a device with `limits` could not hold at once."""
+
+    limits: Limits
+    block: type[Block] = Block
+
+    def warpgroups(self, machine, grid):
+        require(grid.groups * grid.peers <= self.limits.multiprocessors, "the grid is not resident")
+        require(grid.peers % grid.cluster == 0, "the grid is not made of whole clusters")
+        machine.counters = [0] * grid.counters
+        machine.blocks = {(g, p): self.block(machine, g, p) for g in range(grid.groups) for p in range(grid.peers)}
+        return [Warpgroup(block, role) for block in machine.blocks.values() for role in (0, 1)]
+
+
+@dataclasses.dataclass(eq=False)
+class LocalSimulator(_Launcher):
+    """For the local kernel."""
+
+    device: type[LocalWarpgroup] = LocalWarpgroup
+
+    def warpgroups(self, machine, grid):
+        found = []
+        for item, block in itertools.product(range(grid.items), range(grid.blocks)):
+            shared = _allocate(machine.scratch), [0] * grid.warpgroups
+            found += [Warpgroup(self.device(machine, item, block, k, *shared), k) for k in range(grid.warpgroups)]
+        return found

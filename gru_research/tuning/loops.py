@@ -1,5 +1,6 @@
-"""Random loops in bfloat16, and their results and gradients under any backend. Tuning and tests check with these."""
+"""Random loops in bfloat16, and their results and gradients under any backend. `tune` and tests check with these."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,16 +10,19 @@ import numpy as np
 from flax import nnx
 
 from gru_research.cells.definition import Cell
+from gru_research.cells.parameters import init_cell
 from gru_research.core.noise import Dropout
 from gru_research.models.config import ModelConfig, Place, Score
 from gru_research.models.decoder import Decoder
 from gru_research.recurrence import reference
+from gru_research.recurrence.links import Memory
+from gru_research.recurrence.preparation import loop_weights, start_states
 from gru_research.recurrence.step import Controls, Loop, Step, Unrolled
 
 Run = Callable[[list[Loop]], list[Unrolled]]
 
 
-def _normal(random: np.random.Generator, shape: tuple[int, ...], scale: float, dtype: Any) -> np.ndarray:
+def _normal(random: np.random.Generator, shape: tuple[int, ...], scale: float, dtype: Any) -> Any:
     return (scale * random.standard_normal(shape, np.float32)).astype(dtype)
 
 
@@ -34,25 +38,27 @@ def make_loop(
     makers: dict[str, Callable[[], Any]] = {
         "mask": lambda: chance(0.7, steps, rows, 1),
         "resets": lambda: chance(0.3, steps, rows, 1),
-        "scale": lambda: chance(0.8, steps, rows, width) * np.float32(1.25),
-        "scale_once": lambda: chance(0.8, 1, rows, width) * np.float32(1.25),
-        "hold": lambda: tuple(chance(0.3, steps, rows, width).astype(np.float32) for _ in cell.state),
+        "scale": lambda: chance(0.8, steps, rows, layout.widest_operand) * np.float32(1.25),
+        "scale_once": lambda: chance(0.8, 1, rows, layout.widest_operand) * np.float32(1.25),
+        "hold": lambda: tuple(chance(0.3, steps, rows, math.prod(shape)).astype(np.float32) for shape in layout.shapes),
         "hold_once": lambda: (np.full((1, 1, 1), 0.3, np.float32),) * len(cell.state),
     }
-    shapes = [(width, len(names) * width) for names in layout.products]
-    return Loop(
-        _normal(random, (steps, rows, len(layout.inputs) * width), 1, jnp.bfloat16),
-        {k: _normal(random, shape, width**-0.5, jnp.bfloat16) for k, shape in enumerate(shapes)},
-        {name: _normal(random, (1, width), 0.5, np.float32) for name in layout.vectors},
-        tuple(_normal(random, (rows, width), 0.5, np.float32) for _ in cell.state),
-        Controls(**{name.removesuffix("_once"): makers[name]() for name in controls}),
-        bias=_normal(random, (1, len(layout.inputs) * width), 0.5, np.float32),
-    )
+
+    def weights() -> Any:
+        params = init_cell(cell, jax.random.key(0), width, width)
+        return loop_weights(layout, params, jnp.bfloat16)
+
+    projected = jax.ShapeDtypeStruct((steps, rows, sum(layout.input_widths)), jnp.bfloat16)
+    initial = jax.eval_shape(lambda: start_states(layout, rows))
+    bias = jax.ShapeDtypeStruct((1, projected.shape[-1]), jnp.float32)
+    like: Any = (projected, *jax.eval_shape(weights), initial, Controls(), None, bias)
+    chosen = Controls(**{name.removesuffix("_once"): makers[name]() for name in controls})
+    return randomised(Loop(*like), seed)._replace(controls=chosen)
 
 
 def sized(step: Step, loops: Sequence[Loop]) -> Step:
     """`step` at the width of loops from `make_loop`."""
-    width = loops[0].shape[1]
+    width = max(x.shape[-1] for x in jax.tree.leaves(loops[0].initial))
     return step.sized(width, width) if isinstance(step, Cell) else step
 
 
@@ -69,27 +75,47 @@ def make_decoder(
 ) -> tuple[Step, Loop]:
     """A decoder's step, and a loop with the model's shapes on sources of ragged lengths."""
     config = ModelConfig(hidden_size=width, embedding_size=8, attention=place, attention_score=score, layers=layers)
-    random, noise = np.random.default_rng(0), Dropout(1, vertical=dropout, horizontal=dropout, output=dropout)
-    mask, made = np.arange(length)[None] < random.integers(1, length + 1, (rows, 1)), []
+    noise = Dropout(1, vertical=dropout, horizontal=dropout, output=dropout)
+    made = []
 
     def build() -> Loop:
         decoder = Decoder(config, cell, 8, width, jnp.bfloat16, nnx.Rngs(0))
         made.append(decoder.recurrence)
-        wiring, carry = decoder.wire(jnp.zeros((rows, length, 8)), mask), decoder.start(jnp.zeros((rows, 8)))
+        wiring = decoder.wire(jnp.zeros((rows, length, 8)), jnp.ones((rows, length), bool))
+        carry = decoder.start(jnp.zeros((rows, 8)))
         return decoder.loop(wiring, carry, jnp.zeros((steps, rows, 8)), noise)
 
-    def filled(tree: Any, scale: float) -> Any:
+    like = jax.eval_shape(build)
+    return made[0], randomised(like)
+
+
+def randomised(like: Loop, seed: int = 0) -> Loop:
+    """A loop with the shapes of `like`, and values of the sizes that training meets."""
+    random = np.random.default_rng(seed)
+
+    def normal(tree: Any, scale: float) -> Any:
         return jax.tree.map(lambda x: _normal(random, x.shape, scale, x.dtype), tree)
 
-    like, small = jax.eval_shape(build), width**-0.5
-    keys, values = filled(like.memory.keys, small if score == "dot" else 1), filled(like.memory.values, 1)
-    return made[0], Loop(
-        filled(like.projected, 1),
-        filled(like.recurrent, small),
-        filled(like.vectors, 0.5),
-        filled(like.initial, 0.5),
-        jax.tree.map(lambda x: (random.random(x.shape) >= dropout) / np.float32(1 - dropout), like.controls),
-        like.memory._make((keys, values, mask, filled(like.memory.vector, 2 * small))),
+    def flags(tree: Any, share: float) -> Any:
+        return jax.tree.map(lambda x: (random.random(x.shape) < share).astype(x.dtype), tree)
+
+    controls, memory, small = flags(like.controls, 0.8), like.memory, like.shape[1] ** -0.5
+    if isinstance(controls, Controls):
+        controls = controls._replace(resets=flags(controls.resets, 0.1), hold=flags(controls.hold, 0.2))
+    if memory:
+        rows, length = memory.mask.shape
+        mask: Any = np.arange(length)[None] < random.integers(1, length + 1, (rows, 1))
+        keys = normal(memory.keys, small if memory.vector is None else 1)
+        memory = Memory(keys, normal(memory.values, 1), mask, normal(memory.vector, 2 * small))
+    return like._replace(
+        projected=normal(like.projected, 1),
+        recurrent={key: normal(matrix, matrix.shape[-2] ** -0.5) for key, matrix in like.recurrent.items()},
+        vectors=normal(like.vectors, 0.5),
+        # Positive, since a state may be a normaliser.
+        initial=jax.tree.map(lambda x: random.uniform(0.2, 0.8, x.shape).astype(x.dtype), like.initial),
+        controls=controls,
+        memory=memory,
+        bias=normal(like.bias, 0.5),
     )
 
 
@@ -107,7 +133,7 @@ def in_float32(step: Step, reverse: Sequence[bool] = (False,)) -> Run:
     return widened
 
 
-def with_masks(loop: Loop, other: Loop | None) -> Loop:
+def with_masks(loop: Loop, other: Any) -> Loop:
     """`loop` with the parts that get no gradient taken from `other`, or left out."""
     memory = loop.memory and loop.memory._replace(mask=other and other.memory.mask)
     return loop._replace(controls=other and other.controls, memory=memory)

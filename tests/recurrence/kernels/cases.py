@@ -1,23 +1,22 @@
 """Cells to try, and comparisons with the float32 reference."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from experiments.benchmarks.loops import in_float32, sized, with_gradients
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.definition import Cell
 from gru_research.cells.gates import sigmoid, tanh
-from gru_research.recurrence.fused.plan import Limits
+from gru_research.recurrence.fused.backend import H100 as H100
 from gru_research.recurrence.kernels import layer
+from gru_research.tuning.loops import in_float32, sized, with_gradients
 
-H100 = Limits(multiprocessors=132, shared_bytes=227 * 1024)
 EVERY_CONTROL = ("mask", "resets", "scale", "hold")
 NORMALISED = ("ln_gru", "ln_lstm")
-_OF_OTHER_SHAPES = ("mogrifier_lstm", "projected_lstm", "on_lstm", "slstm", "mlstm", "deltanet", "rg_lru")
-_UNTRIED = ("indrnn", "janet", "cornn", "lem", "multiplicative_lstm", "sru", "lru")
-ELIGIBLE = [name for name in BUILT_IN if name not in (*NORMALISED, *_OF_OTHER_SHAPES, *_UNTRIED)]
+ELIGIBLE = [name for name in BUILT_IN if name not in (*NORMALISED, "on_lstm", "mlstm", "deltanet")]
 
 needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernel is written for JAX 0.11.2")
 
@@ -39,17 +38,17 @@ def every_primitive(g, h):
     return sigmoid(a) * h / h.shape[-1] ** 0.25 + tanh(0.1 * (smooth + library + kinked + logical))
 
 
-def fused(cell, target, reverse=(False,), remat=False):
-    return lambda loops: layer.run(sized(cell, loops), loops, reverse, remat, target)
+def on_kernel(cell, kernel, reverse=(False,), remat=False):
+    return lambda loops: layer.run(sized(cell, loops), loops, reverse, remat, kernel)
 
 
-def assert_close(got, want):
+def assert_close(got, want, tolerance=0.01):
     """Every array is within 1% in norm. Rounding to bfloat16 accounts for about 0.4%."""
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype), jax.tree_util.keystr(path)
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-        assert np.linalg.norm(a - b) <= 0.01 * np.linalg.norm(b), jax.tree_util.keystr(path)
+        assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b), jax.tree_util.keystr(path)
 
 
 def quickly(function, *arguments):
@@ -58,11 +57,29 @@ def quickly(function, *arguments):
     return jax.block_until_ready(jax.jit(function, compiler_options=options)(*arguments))
 
 
-def assert_matches_reference(cell, loops, target, reverse=(False,), remat=False):
-    got = quickly(with_gradients(fused(cell, target, reverse, remat)), loops)
+def assert_matches_reference(cell, loops, kernel, reverse=(False,), remat=False):
+    got = quickly(with_gradients(on_kernel(cell, kernel, reverse, remat)), loops)
     assert_close(got, quickly(with_gradients(in_float32(cell, reverse)), loops))
 
 
 def count_kernels(function, *arguments):
     """Lowering builds the whole Mosaic GPU module, and checks layouts, copies and the size of shared memory."""
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
+
+
+@contextlib.contextmanager
+def interpreting(monkeypatch):
+    """Runs kernels in Pallas's interpreter, and yields the race detector of each."""
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    from gru_research.recurrence.kernels.mosaic import plgpu
+
+    detectors, make_detector = [], gpu_callbacks.GPURaceDetectionState
+
+    def noted_detector(*arguments, **options):
+        detectors.append(make_detector(*arguments, **options))
+        return detectors[-1]
+
+    monkeypatch.setattr(gpu_callbacks, "GPURaceDetectionState", noted_detector)
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True, inline_mgpu="ignore")):
+        yield detectors
