@@ -114,9 +114,11 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     runtime.prepare()
     speeds = [speed_row(name) for name in CELLS]
-    means = (f"{statistics.geometric_mean(row[f'{label}: speed-up'] for row in speeds):.2f} ({label})" for label in SIZES)
+    means = (
+        f"{statistics.geometric_mean(row[f'{label}: speed-up'] for row in speeds):.2f} ({label})" for label in SIZES
+    )
     parts = [
-        f"Milliseconds, forward and backward, in float32. Steps, rows and width: {SIZES['small']} and {SIZES['large']}.",
+        f"Milliseconds, forward and back, in float32. Steps, rows and width: {SIZES['small']} and {SIZES['large']}.",
         measure.markdown_table(speeds),
         f"The geometric means of the speed-ups are {' and '.join(means)}.",
         f"Peak memory at {LONG}, arguments and results included, in units of one state a step:",

@@ -16,7 +16,7 @@ _VECTORS = State(shape=lambda width, heads: (heads, width // heads))
 
 def read(memory: Array, key: Array) -> Array:
     """Each head's matrix times its vector."""
-    return (memory * key[:, :, None]).sum(-1)
+    return jnp.einsum("bhij,bhj->bhi", memory, key)
 
 
 @cell(state={"h": State(), "c": _MATRICES, "n": _VECTORS, "m": State(shape=lambda width, heads: heads)})

@@ -17,6 +17,8 @@ from gru_research.recurrence.scores import additive_scores
 
 # The score of a masked position. It is finite, so that a row of padding attends evenly.
 MASKED = -1e9
+# On a CPU a product for each of a few heads is faster than a batched one, whose transposes are not vectorised.
+_MOST_HEADS_APART = 8
 
 # The width of each piece of an array, or of all of them.
 Widths = int | Sequence[int]
@@ -83,9 +85,14 @@ def pieces(joined: Array, widths: Widths) -> list[Array]:
 def block_product(operand: Float[Array, "*T N I"], blocks: Float[Array, "G heads i o"]) -> list[Array]:
     """The product with each of G block-diagonal matrices."""
     gates, heads, inputs, outputs = blocks.shape
-    by_head = operand.astype(blocks.dtype).reshape(*operand.shape[:-1], heads, inputs)
-    products = jnp.einsum("...hi,hio->...ho", by_head, jnp.concatenate(list(blocks), axis=-1))
-    return [x.reshape(*operand.shape[:-1], heads * outputs) for x in jnp.split(products, gates, axis=-1)]
+    joined = jnp.concatenate(list(blocks), axis=-1)
+    if platform() == "cpu" and heads <= _MOST_HEADS_APART:
+        pairs = zip(jnp.split(operand, heads, axis=-1), joined, strict=True)
+        by_head = [jnp.split(matmul(x, block, block.dtype), gates, axis=-1) for x, block in pairs]
+        return [jnp.concatenate(gate, axis=-1) for gate in zip(*by_head, strict=True)]
+    operand = operand.astype(blocks.dtype).reshape(*operand.shape[:-1], heads, inputs)
+    products = jnp.einsum("...hi,hio->...ho", operand, joined)
+    return [x.reshape(*x.shape[:-2], heads * outputs) for x in jnp.split(products, gates, axis=-1)]
 
 
 def plain_product(operand: Float[Array, "B I"], matrix: Array) -> Array:

@@ -37,6 +37,7 @@ from gru_research.models.language_model import (
 )
 from gru_research.models.sampling import sample
 from gru_research.models.search import Member
+from gru_research.recurrence.step import by_row
 from gru_research.training.config import Config
 from gru_research.training.directory import RunDirectory
 from gru_research.training.objective import evaluation_dropout
@@ -187,7 +188,7 @@ class LanguageModelTask(Task):
         weights = jnp.asarray(batch.get("weights", batch["targets"] != PAD), jnp.float32).T
         # Evaluation may read fewer rows than the carry has.
         states = jax.tree.map(
-            lambda fresh, kept: jnp.where(batch["starts"][:, None], fresh, kept[:rows]),
+            lambda fresh, kept: jnp.where(by_row(batch["starts"][:, None], fresh), fresh, kept[:rows]),
             model.initial_states(rows),
             carry,
         )

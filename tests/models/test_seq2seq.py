@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gru_research import Dropout, find_cell
+from gru_research import Dropout
 from gru_research.core.mesh import MeshConfig, Shards
 from gru_research.core.symbols import BOS
 from gru_research.models.blueprint import Blueprint
@@ -17,17 +17,20 @@ BATCH = {
 }
 VARIANTS = {
     "inside": {"layers": 2, "layer_norm": True},
-    "conditional": {"cell": "lstm", "attention_score": "dot", "tie_embeddings": True},
-    "after": {"cell": "gru_2014", "bidirectional": False, "layers": 2},
-    "none": {"cell": "min_gru"},
+    "conditional": {"cell": "projected_lstm", "attention_score": "dot", "tie_embeddings": True},
+    "after": {"cell": "sru", "block": "residual", "bidirectional": False},
+    "none": {"cell": "deltanet", "cell_options": {"heads": 2}},
+    "conditional in blocks": {"cell": "rg_lru", "cell_options": {"heads": 2}, "block": "gated"},
 }
 TRAINING = Dropout(1, vertical=0.2, horizontal=0.2, embedding=0.2, output=0.2)
 
 
 def make(attention, dtype="float32", **changes):
-    config = ModelConfig(hidden_size=6, embedding_size=5, attention=attention, **VARIANTS[attention], **changes)
+    config = ModelConfig(
+        hidden_size=6, embedding_size=5, attention=attention.split()[0], **VARIANTS[attention], **changes
+    )
     layer, rng = OutputConfig().build(np.ones(16), Shards(), dtype), np.random.default_rng(0)
-    blueprint = Blueprint(lambda rngs: Seq2Seq(config, find_cell(config.cell), 16, layer, rngs), MeshConfig().build())
+    blueprint = Blueprint(lambda rngs: Seq2Seq(config, config.changed_cell(), 16, layer, rngs), MeshConfig().build())
     return blueprint, {name: 0.4 * rng.normal(size=x.shape).astype(np.float32) for name, x in blueprint.shapes.items()}
 
 
