@@ -55,7 +55,10 @@ _HOMES = {
     "probe_cell": "probes.findings",
     "record_gradients": "probes.history",
     "run_search": "sweeps.adaptive",
-    "write_report": "reports.page",
+    "write_report": "reports.files",
+    "read_study": "reports.study",
+    "Study": "reports.study",
+    "Chart": "reports.charts",
 }
 __all__ = sorted(_HOMES)
 

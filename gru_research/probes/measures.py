@@ -9,12 +9,12 @@ from gru_research.probes.curves import Curve
 
 # What `measures` gives, with the words for each.
 TITLES = {
-    "initial_gradient_left": "log10 of the gradient left at the last lag, at step 0",
-    "gradient_left": "log10 of the gradient left at the last lag",
-    "carry_share": "the carry's share of the gradient",
+    "initial_gradient_left": "log10 of the gradient left, at step 0",
+    "gradient_left": "log10 of the gradient left",
+    "carry_share": "carry's share of the gradient",
     "half_life": "median half-life, steps",
     "longest_half_life": "longest half-life, steps",
-    "saturation": "share of gate values that are saturated",
+    "saturation": "saturated share of gate values",
     "lyapunov_exponent": "largest Lyapunov exponent, nats a step",
 }
 

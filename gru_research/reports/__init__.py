@@ -1,1 +1,1 @@
-"""One HTML page, and a CSV file, about a run or a sweep."""
+"""Compares runs: as data and figures in Python, and as an HTML page, a CSV file, a LaTeX table and PDF figures."""

@@ -1,104 +1,239 @@
-"""Charts as SVG. Users' text stays out of them: it is in the page around, where the browser chooses its font."""
+"""A chart is data that can draw itself: panels side by side, with a series for each setting."""
 
-import collections
-import io
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+import math
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FormatStrFormatter, MaxNLocator, NullFormatter
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from gru_research.reports.comparable import UNUSED
-from gru_research.reports.records import Group, Score
+from gru_research.core.arguments import checked
+from gru_research.core.buckets import as_path
+from gru_research.core.errors import UserError, unknown
+from gru_research.core.figures import FORMATS, drawable, grid, render
+from gru_research.core.files import write_whole
+from gru_research.core.text import PathLike
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255", "#999933", "#000000")
 GREY = "#c8c8c8"
+# Each colour is used twice: solid, and then dashed or hollow.
+STYLED = 2 * len(COLOURS)
 
-_MOST_CURVES = 100
-_MOST_POINTS = 200
+# On a "log10" axis the numbers are logarithms, and the ticks show their powers.
+Scale = Literal["linear", "log", "log10"]
+
+_MOST_SERIES, _MOST_ROWS, _COLUMNS = 100, 30, 3
+# Lines are thinned to keep files small. The chart's data stay whole.
+_POINTS_IN_A_FIGURE, _FEWEST_POINTS, _MOST_POINTS = 4000, 20, 200
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def colour(rank: int) -> str:
-    """The best groups have colours of their own."""
-    return COLOURS[rank] if rank < len(COLOURS) else GREY
+    """That of the series with this place in `Chart.labels`."""
+    return COLOURS[rank % len(COLOURS)] if rank < STYLED else GREY
 
 
-def is_logarithmic(score: Score, low: float, high: float) -> bool:
-    """Whether an axis from `low` to `high` reads better in logarithms."""
-    return not score.maximise and 0 < 30 * low < high
+@dataclasses.dataclass(frozen=True)
+class Series:
+    """The runs of one setting.
+
+    Attributes:
+        x: For lines, the `[N]` places along the axis. For points, each run's own. For rows, empty.
+        y: For lines, `[runs, N]` with NaN where a run has no value. Otherwise `[runs]`.
+    """
+
+    x: np.ndarray
+    y: np.ndarray
+
+    def _over_runs(self, reduce: Callable[..., np.ndarray]) -> np.ndarray:
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Where no run has a value.
+            return reduce(self.y, axis=0)
+
+    @property
+    def mean(self) -> np.ndarray:
+        """Over the runs."""
+        return self._over_runs(np.nanmean)
+
+    @property
+    def band(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and the highest of the runs."""
+        return self._over_runs(np.nanmin), self._over_runs(np.nanmax)
 
 
-def curves(groups: Sequence[Group], score: Score) -> str | None:
-    """A metric against the step: each group's mean, in a band from its lowest run to its highest."""
-    series = [
-        (rank, table) for rank, group in enumerate(groups[:_MOST_CURVES]) if len(table := _series(group, score.name))
-    ]
-    if not series:
-        return None
-    axes = _axes()
-    for rank, table in reversed(series):
-        steps, mean, low, high = table.T
-        axes.plot(steps, mean, color=colour(rank), linewidth=1.4, marker="o" if len(steps) < 12 else "", markersize=3)
-        if colour(rank) != GREY and (low < high).any():
-            axes.fill_between(steps, low, high, color=colour(rank), alpha=0.15, linewidth=0)
-    axes.set_xlabel("step")
-    axes.xaxis.set(
-        major_locator=MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]), major_formatter=EngFormatter(sep="")
-    )
-    _scale(axes, "y", np.concatenate([table[:, 1] for _, table in series]), score)
-    return _svg(axes)
+@dataclasses.dataclass(frozen=True)
+class Panel:
+    """One pair of axes.
+
+    Attributes:
+        kind: "lines" are means in a band; "points" are single runs; "rows" give each setting a row of dots, along x.
+        series: By label.
+        levels: Values to mark with a dotted line, such as the score of chance, by name.
+    """
+
+    kind: Literal["lines", "points", "rows"]
+    title: str
+    series: dict[str, Series]
+    xlabel: str
+    ylabel: str = ""
+    xscale: Scale = "linear"
+    yscale: Scale = "linear"
+    levels: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
 
-def scatter(groups: Sequence[Group], key: str, score: Score) -> str | None:
-    """Each finished run's score against a numeric setting."""
-    pairs = [
-        (group.settings[key], value)
-        for group in groups
-        for value in group.values(score.name)
-        if group.settings[key] != UNUSED
-    ]
-    if not pairs or not all(isinstance(setting, int | float) for setting, _ in pairs):
-        return None
-    axes, (settings, scores) = _axes(), np.array(pairs, float).T
-    axes.plot(settings, scores, "o", color=COLOURS[0], markersize=4, alpha=0.7)
-    _scale(axes, "x", settings, Score(key))
-    _scale(axes, "y", scores, score)
-    return _svg(axes)
+@dataclasses.dataclass(frozen=True)
+class Chart:
+    """Panels that share a legend. `a + b` puts two charts into one figure. One without data is false.
+
+    Attributes:
+        labels: Of the series, in the order that gives them their colours.
+    """
+
+    panels: list[Panel]
+    labels: list[str]
+
+    def __add__(self, other: "Chart") -> "Chart":
+        return Chart(self.panels + other.panels, list(dict.fromkeys(self.labels + other.labels)))
+
+    def __bool__(self) -> bool:
+        return bool(self.panels)
+
+    @property
+    def is_drawable(self) -> bool:
+        """Whether matplotlib's fonts have every character of the labels. If not, numbers stand in for some."""
+        return drawable(self.labels) == self.labels
+
+    def figure(self, title: str = "", any_script: bool = False) -> Figure:
+        """A matplotlib figure. `any_script` suits an SVG, whose viewer has fonts of its own for the labels."""
+        if not self:
+            raise UserError("No finished run has data for this chart. One of the probes' needs `probe` first.")
+        names = dict(zip(self.labels, self.labels if any_script else drawable(self.labels), strict=True))
+        lines = sum(min(len(panel.series), _MOST_SERIES) for panel in self.panels)
+        points = int(np.clip(_POINTS_IN_A_FIGURE // lines, _FEWEST_POINTS, _MOST_POINTS))
+        columns = 2 if len(self.panels) == 4 else min(len(self.panels), _COLUMNS)
+        with grid(math.ceil(len(self.panels) / columns), columns, title, self._panel_size(names)) as (figure, cells):
+            for axes in cells.flat[len(self.panels) :]:
+                axes.remove()
+            for axes, panel in zip(cells.flat, self.panels, strict=False):
+                _draw(axes, panel, names, points)
+            _share_ranges(cells.flat, self.panels)
+            self._add_legend(figure, names)
+        return figure
+
+    @checked
+    def save(self, path: PathLike, title: str = "") -> None:
+        """Writes the figure as a PDF, PNG or SVG file, by the ending of `path`."""
+        if (kind := os.path.splitext(path)[1][1:].lower()) not in FORMATS:
+            raise unknown("kind of picture", kind, FORMATS)
+        write_whole(as_path(path), render(self.figure(title, any_script=kind == "svg"), kind))
+
+    def _panel_size(self, names: Mapping[str, str]) -> tuple[float, float]:
+        rows = [list(panel.series)[:_MOST_ROWS] for panel in self.panels if panel.kind == "rows"]
+        widest = max((len(names[label]) for each in rows for label in each), default=0)
+        return 3.7 + 0.06 * max(widest - 8, 0), max([2.9, *(0.9 + 0.17 * len(each) for each in rows)])
+
+    def _add_legend(self, figure: Figure, names: Mapping[str, str]) -> None:
+        kinds = {label: panel.kind for panel in self.panels if panel.kind != "rows" for label in panel.series}
+        entries = {}
+        for rank, label in enumerate(self.labels if len(self.labels) > 1 else ()):
+            if label in kinds:
+                entries[names[label] if rank < STYLED else "the next best"] = Line2D(
+                    [], [], **_style(rank, kinds[label])
+                )
+        for name in (name for panel in self.panels for name in panel.levels):
+            entries[name] = Line2D([], [], color="grey", linestyle=":")
+        if entries:
+            width, height = figure.get_size_inches()
+            columns = int(np.clip(width / (0.6 + 0.062 * max(map(len, entries))), 1, len(entries)))
+            figure.set_size_inches(width, height + 0.18 * math.ceil(len(entries) / columns))
+            legend = figure.legend(
+                list(entries.values()), [""] * len(entries), loc="outside lower center", ncols=columns
+            )
+            # Set afterwards, since matplotlib would drop a label that starts with an underscore.
+            for text, name in zip(legend.get_texts(), entries, strict=True):
+                text.set_text(name)
 
 
-def _series(group: Group, name: str) -> np.ndarray:
-    """Rows of step, mean, least and most. Neighbouring rows of a long run are averaged, to keep the page small."""
-    seen = collections.defaultdict(list)
-    for record in group.records:
-        for row in record.metrics:
-            if np.isfinite(row.get(name, np.nan)):
-                seen[row["step"]].append(row[name])
-    table = np.array([(step, sum(each) / len(each), min(each), max(each)) for step, each in sorted(seen.items())])
-    if len(table) > _MOST_POINTS:
-        return np.array([part.mean(axis=0) for part in np.array_split(table, _MOST_POINTS)])
-    return table
+def _style(rank: int, kind: str) -> dict[str, Any]:
+    second = len(COLOURS) <= rank < STYLED
+    if kind == "lines":
+        return {"color": colour(rank), "linestyle": "--" if second else "-", "linewidth": 1.3}
+    face = {"markerfacecolor": "none"} if second else {}
+    return {"color": colour(rank), "linestyle": "", "marker": "o", "markersize": 4, "alpha": 0.8, **face}
 
 
-def _axes() -> Axes:
-    figure = Figure(figsize=(5.2, 3.1))
-    figure.subplots_adjust(left=0.14, right=0.96, bottom=0.15, top=0.97)
-    axes = figure.subplots()
-    axes.spines[["top", "right"]].set_visible(False)
+def _draw(axes: Axes, panel: Panel, names: Mapping[str, str], points: int) -> None:
+    ranks = {label: rank for rank, label in enumerate(names)}
+    if panel.kind == "rows":
+        _draw_rows(axes, dict(list(panel.series.items())[:_MOST_ROWS]), names, ranks)
+    elif panel.kind == "points":
+        for label, series in panel.series.items():
+            axes.plot(series.x, series.y, **_style(ranks[label], "points"))
+    else:
+        # The first are drawn last, and so lie on top.
+        for label in sorted(panel.series, key=ranks.__getitem__)[:_MOST_SERIES][::-1]:
+            _draw_line(axes, panel.series[label], ranks[label], points)
+    for level in panel.levels.values():
+        (axes.axvline if panel.kind == "rows" else axes.axhline)(level, color="grey", linestyle=":")
+    axes.set(xlabel=panel.xlabel, ylabel=panel.ylabel)
+    # With its height given, a title need not be placed by measuring everything else.
+    axes.set_title(panel.title, y=1, fontsize=10)
     axes.grid(color="#eeeeee")
-    return axes
+    axes.set_axisbelow(True)
+    _set_scale(axes, "x", panel.xscale, whole=panel.kind == "lines" and panel.xlabel in ("step", "lag", "rank"))
+    if panel.kind != "rows":
+        _set_scale(axes, "y", panel.yscale)
 
 
-def _scale(axes: Any, axis: str, values: np.ndarray, score: Score) -> None:
-    if is_logarithmic(score, values.min(), values.max()):
-        axes.set(**{f"{axis}scale": "log"})
-        getattr(axes, f"{axis}axis").set(major_formatter=FormatStrFormatter("%g"), minor_formatter=NullFormatter())
+def _draw_line(axes: Axes, series: Series, rank: int, points: int) -> None:
+    shown = np.unique(np.linspace(0, len(series.x) - 1, points).round().astype(int))
+    x, mean, low, high = (values[shown] for values in (series.x, series.mean, *series.band))
+    axes.plot(x, mean, **_style(rank, "lines"), marker="o" if len(x) < 8 else "", markersize=2.5)
+    if rank < STYLED and (low < high).any():
+        axes.fill_between(x, low, high, color=colour(rank), alpha=0.15, linewidth=0)
 
 
-def _svg(axes: Any) -> str:
-    text = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "gru_research"}):
-        axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return text.getvalue()[text.getvalue().index("<svg") :]
+def _draw_rows(axes: Axes, rows: dict[str, Series], names: Mapping[str, str], ranks: Mapping[str, int]) -> None:
+    for row, (label, series) in enumerate(rows.items()):
+        axes.plot(series.y, np.full(len(series.y), row), **_style(ranks[label], "points"))
+    axes.plot([series.mean for series in rows.values()], range(len(rows)), "|", color="black", markersize=10)
+    axes.set_yticks(range(len(rows)), [names[label] for label in rows], fontsize=8)
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+
+
+def _power(exponent: float, _: Any = None) -> str:
+    return f"{10**exponent:g}" if -2 <= exponent <= 3 else "10" + str(round(exponent)).translate(_SUPERSCRIPTS)
+
+
+def _set_scale(axes: Any, side: str, scale: Scale, whole: bool = False) -> None:
+    """Ticks are plain text, since the figures parse no formulas."""
+    axis = getattr(axes, f"{side}axis")
+    if scale == "log":
+        axes.set(**{f"{side}scale": "log"})
+        axis.set(major_locator=LogLocator(numticks=7), major_formatter=lambda x, _: _power(math.log10(x)))
+        axis.set(minor_locator=LogLocator(subs=[]), minor_formatter=NullFormatter())
+    elif scale == "log10":
+        # Two ticks at least, which also keeps rounding from being magnified into a slope.
+        low, high = axis.get_view_interval()
+        if math.floor(high) <= math.ceil(low):
+            axes.set(**{f"{side}lim": (math.floor(low), math.ceil(high))})
+        axis.set(major_locator=MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]), major_formatter=_power)
+    elif whole:
+        axis.set(major_locator=MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]), major_formatter=EngFormatter(sep=""))
+    else:
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.ticklabel_format(axis=side, useOffset=False)
+
+
+def _share_ranges(cells: Sequence[Axes], panels: Sequence[Panel]) -> None:
+    """Two panels of the same quantity, as before and after training, are there to be compared."""
+    pairs = [(axes, panel) for axes, panel in zip(cells, panels, strict=False) if panel.yscale == "log10"]
+    if len(pairs) == 2 and pairs[0][1].ylabel == pairs[1][1].ylabel:
+        limits = [limit for axes, _ in pairs for limit in axes.get_ylim()]
+        for axes, _ in pairs:
+            axes.set_ylim(min(limits), max(limits))

@@ -2,16 +2,15 @@
 
 import collections
 import contextlib
-import dataclasses
-import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from gru_research.core.errors import UserError
 from gru_research.core.fingerprints import Fingerprint
+from gru_research.reports.record import Record
 from gru_research.training.config import TASKS, Config
 from gru_research.training.definition import idle_settings, unread_settings
-from gru_research.training.directory import Identity, RunDirectory
+from gru_research.training.directory import Identity
 
 UNUSED = "not used"
 
@@ -21,34 +20,6 @@ _INCIDENTAL = [key for key in Config().flat("free") if key not in _LENGTH and no
 _INCIDENTAL += ["data.encoding", "decode.dictionary"]
 # These cut and batch the examples, and leave the fingerprint of the data as it is.
 _NOT_SELECTING = ("tokenizer", "vocab_size", "min_count", "joint_vocabulary", "max_", "batch_", "buckets", "encoding")
-
-
-@dataclasses.dataclass
-class Record:
-    """One run. One that failed before it had an `identity` has only the `settings` that its sweep gave it."""
-
-    directory: RunDirectory
-    status: str = "failed"
-    error: str = ""
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
-    identity: Identity | None = None
-    results: dict[str, Any] = dataclasses.field(default_factory=dict)
-    metrics: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        """The name of its folder."""
-        return self.directory.path.name
-
-    @property
-    def compared(self) -> bool:
-        """Whether it belongs in a row of the results."""
-        return self.identity is not None and self.status != "repeated"
-
-    def result(self, name: str) -> float | None:
-        """A number from `results.json`, or the last training `loss`; None unless the run has finished."""
-        value = (self.metrics[-1] if name == "loss" and self.metrics else self.results).get(name)
-        return value if self.status == "finished" and isinstance(value, int | float) and math.isfinite(value) else None
 
 
 def settings_of(identity: Identity) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What the folders of a run or a sweep hold, and statistics over seeds and swept keys."""
 
 import collections
+import logging
 import math
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -8,12 +9,16 @@ from typing import Any, NamedTuple
 
 from gru_research.core.errors import UserError
 from gru_research.core.text import PathLike
-from gru_research.reports.comparable import UNUSED, Record, make_comparable, settings_of
-from gru_research.sweeps.plan import describe
+from gru_research.probes import stored
+from gru_research.probes.curves import Snapshot
+from gru_research.reports.comparable import UNUSED, make_comparable, settings_of
+from gru_research.reports.record import Record
 from gru_research.training.directory import RunDirectory, find_runs
 from gru_research.training.status import read_failure, read_status
 
 MOST_LEVELS = 12
+
+_log = logging.getLogger(__name__)
 
 
 class Score(NamedTuple):
@@ -41,14 +46,13 @@ class Group(NamedTuple):
         """How many of them count in its statistics."""
         return sum(record.status == "finished" for record in self.records)
 
-    @property
-    def label(self) -> str:
-        """Its settings in one line."""
-        return describe(self.settings) or "all runs"
-
     def values(self, name: str) -> list[float]:
         """A result of each finished run."""
         return [value for record in self.records if (value := record.result(name)) is not None]
+
+    def infinite(self, name: str) -> dict[float, int]:
+        """How many runs have a measure at either infinity, which `values` leaves out."""
+        return collections.Counter(x for run in self.records if math.isinf(x := run.measures.get(name, 0)))
 
     def spread(self, name: str) -> Spread | None:
         """Of a result, over the finished runs."""
@@ -74,12 +78,27 @@ def _read(directory: RunDirectory) -> Record:
         record.identity = identity = directory.identity()
         record.settings = settings_of(identity)
         record.results, record.metrics = directory.results() or {}, directory.metrics()
+        record.findings, record.history = stored.read(directory), _history(directory)
         if status == "unfinished":
             step = record.metrics[-1]["step"] if record.metrics else 0
             record.error = f"At step {step:,} of {identity.steps(identity.config):,}."
     except UserError as error:
         record.status, record.error = "failed", str(error)
     return record
+
+
+def _history(directory: RunDirectory) -> dict[int, Snapshot]:
+    """Damage to this costs a run none of its scores."""
+    try:
+        return stored.read_history(directory)
+    except UserError as error:
+        _log.warning(str(error))
+        return {}
+
+
+def spans_decades(low: float, high: float) -> bool:
+    """Whether an axis from `low` to `high` reads better in logarithms."""
+    return 0 < 30 * low < high
 
 
 def swept_keys(records: Sequence[Record]) -> list[str]:
@@ -91,7 +110,7 @@ def swept_keys(records: Sequence[Record]) -> list[str]:
 
 def grouped(records: Iterable[Record], keys: Sequence[str]) -> list[Group]:
     """One group for each combination of values of `keys`, in the order of those values."""
-    groups = _binned((record for record in records if record.compared), lambda r: tuple(map(r.settings.get, keys)))
+    groups = binned((record for record in records if record.compared), lambda r: tuple(map(r.settings.get, keys)))
     order = sorted(groups, key=lambda values: [(value is not None, isinstance(value, str), value) for value in values])
     return [Group(dict(zip(keys, values, strict=True)), groups[values]) for values in order]
 
@@ -104,7 +123,7 @@ def effects(records: Sequence[Record], keys: Sequence[str]) -> list[list[Group]]
         few = len(groups) <= MOST_LEVELS and any(len(group.records) > 1 for group in groups)
         return frozenset(tuple(record.name for record in group.records) for group in groups) if few else key
 
-    return [grouped(records, together) for together in _binned(keys, split_by).values()]
+    return [grouped(records, together) for together in binned(keys, split_by).values()]
 
 
 def main_score(records: Sequence[Record]) -> Score:
@@ -137,7 +156,8 @@ def ranked(groups: Iterable[Group], score: Score) -> list[Group]:
     return sorted(groups, key=badness)
 
 
-def _binned(items: Iterable[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
+def binned(items: Iterable[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
+    """The items that have each key, in their order."""
     bins = collections.defaultdict(list)
     for item in items:
         bins[key(item)].append(item)

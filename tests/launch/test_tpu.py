@@ -15,7 +15,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from gru_research import Dropout, load, run_sweep
 from gru_research.models import search
-from gru_research.reports.page import write_report
+from gru_research.reports.files import write_report
 from gru_research.training.directory import RunDirectory
 from gru_research.training.programs import Programs
 from gru_research.training.update import Update, step_hyperparameters

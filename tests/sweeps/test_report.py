@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from gru_research import Range, UserError, grid, product, random_search, zipped
 from gru_research.cli.main import main
 from gru_research.reports import records
-from gru_research.reports.page import write_report
+from gru_research.reports.files import write_report
 from gru_research.sweeps.plan import plan
 from gru_research.training.directory import Identity, RunDirectory
 
