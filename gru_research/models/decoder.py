@@ -17,6 +17,7 @@ from gru_research.core.noise import Dropout
 from gru_research.core.numerics import matmul, widen
 from gru_research.models.attention import Attention
 from gru_research.models.config import ModelConfig
+from gru_research.models.decoder_probing import run_watched
 from gru_research.models.decoder_step import Carry, DecoderStep, Features, Masks, scaled
 from gru_research.models.recurrent import trainable, values
 from gru_research.recurrence import backends
@@ -42,8 +43,7 @@ class Decoder(nnx.Module):
         feed = output_size if self.place == "inside" else 0
         self.stack = stack = config.recurrent(cell, config.embedding_size + feed, rngs, dtype=dtype, time_major=True)
         second = self._second_sizes() if self.place == "conditional" else None
-        block = None if stack.is_plain else stack.block
-        self.recurrence = DecoderStep(stack.cell, block, stack.layers, second, self.place, config.attention_score)
+        self.second_sizes, self.score = second, config.attention_score
 
         bridged = stack.input_size if self._is_primed else config.layers * config.hidden_size
         self.bridge = trainable({"matrix": glorot(rngs.params(), (source_size, bridged)), "bias": jnp.zeros(bridged)})
@@ -56,6 +56,12 @@ class Decoder(nnx.Module):
             self.attention = Attention(config.attention_score, source_size, query, context, dtype, rngs)
         if second:
             self.second = trainable(init_cell(cell, rngs.params(), *second))
+
+    @property
+    def recurrence(self) -> DecoderStep:
+        """The step of its loop."""
+        stack, block = self.stack, None if self.stack.is_plain else self.stack.block
+        return DecoderStep(stack.cell, block, stack.layers, self.second_sizes, self.place, self.score)
 
     def _second_sizes(self) -> tuple[int, int]:
         """The width of the context, and that of the cell which reads it. That cell goes on from the first's states."""
@@ -75,7 +81,9 @@ class Decoder(nnx.Module):
         bridge = values(self.bridge)
         first = jnp.tanh(widen(matmul(summary, bridge["matrix"], self.dtype)) + bridge["bias"][None])
         if self._is_primed:
-            states = self.stack(first[None]).state
+            # This step belongs to no word, so a probe's runner is not to see it.
+            unprobed = self.stack.runner and (lambda _, *layer: backends.run(*layer))
+            states = self.stack(first[None], runner=unprobed).state
         else:
             states = [(h,) * len(self.stack.cell.state) for h in jnp.split(first, len(self.stack.names), axis=-1)]
         return Carry(states, jnp.zeros((len(summary), self.output_size)) if self.place == "inside" else None)
@@ -158,7 +166,12 @@ class Decoder(nnx.Module):
             # No update that attends is affine.
             backend = "scan" if self.stack.backend == "associative" else self.stack.backend
             loop = self.loop(wiring, carry, embedded, dropout)
-            features, attention = backends.run(self.recurrence, [loop], [False], backend, self.stack.remat)[0].outputs
+            if self.stack.runner:
+                features, attention = run_watched(self.recurrence, loop, self.stack.runner)
+            else:
+                features, attention = backends.run(self.recurrence, [loop], [False], backend, self.stack.remat)[
+                    0
+                ].outputs
             attention = attention[:, :, 0].swapaxes(0, 1)
             if self.place == "inside":
                 return features.swapaxes(0, 1), attention

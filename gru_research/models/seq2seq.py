@@ -85,7 +85,12 @@ class Seq2Seq(nnx.Module):
 
     def hidden(self, batch: Batch, dropout: Dropout) -> Float[Array, "B T R"]:
         """The vectors from which the targets are predicted."""
-        return self.decode(self.encode(batch["source"], dropout), batch["target"], dropout)[0]
+        encoded = self.encode(batch["source"], dropout)
+        if "through_attention" in batch:
+            # For the probes: in rows where it is False, the gradient reaches the encoder by the summary alone.
+            through, fixed = batch["through_attention"][:, None, None], jax.lax.stop_gradient(encoded.states)
+            encoded = encoded._replace(states=jnp.where(through, encoded.states, fixed))
+        return self.decode(encoded, batch["target"], dropout)[0]
 
     @staticmethod
     def weights(batch: Batch) -> Float[Array, "B T"]:

@@ -52,7 +52,7 @@ class Flow(NamedTuple):
     """The gradient in one direction of one layer. As vectors, `total` is the sum of the other two.
 
     Attributes:
-        carry: The part that has crossed no learned matrix since it entered the layer.
+        carry: The part that has crossed no recurrent matrix since it entered the layer.
         gates: The part that has.
     """
 

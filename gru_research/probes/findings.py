@@ -37,7 +37,7 @@ class LayerFindings:
         log10_singular_values: Of the state's Jacobian over k steps, by k.
         lyapunov_exponents: The largest, in nats a step.
         half_life: Of each unit's memory, in steps.
-        has_carry: False if every path from state to state crosses a learned matrix. The half-lives are then 0.
+        has_carry: False if every path from state to state crosses a recurrent matrix. The half-lives are then 0.
         taps: The histogram and saturation of each tap.
         first_sequence: Each tap's values `[T, H]` on the first sequence.
     """

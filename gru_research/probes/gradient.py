@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from gru_research.core.errors import UserError
+from gru_research.probes.carry import split_paths
 from gru_research.probes.curves import Curve, Flow
 from gru_research.probes.graph import Graph, Operands, Results
 from gru_research.probes.recording import Recording, Trajectory
 from gru_research.probes.scaled import Scaled, add, map_scaled, natural_log, norm, scaled, through, unscaled
-from gru_research.probes.transition import StepFunction, split_paths, step, unsaturated_step
+from gru_research.probes.transition import StepFunction, Transition, advance_unsaturated
 
 
 class _Parts(NamedTuple):
@@ -52,7 +53,7 @@ def _backward(trajectory: Trajectory, arriving: _Parts, function: StepFunction, 
         (by_state, weights), ((projected, controls), state, by_output) = later, now
 
         def with_output(gradient: Scaled, output: Scaled) -> Scaled:
-            values = jnp.pad(jnp.where(controls.mask, output.values, 0), [(0, 0), (0, size - transition.sizes[0])])
+            values = jnp.pad(jnp.where(controls.mask, output.values, 0), [(0, 0), (0, size - transition.output_size)])
             return add(gradient, Scaled(values, output.exponent))
 
         def split(carried: Array, gated: Array, projected: Any) -> Array:
@@ -64,9 +65,11 @@ def _backward(trajectory: Trajectory, arriving: _Parts, function: StepFunction, 
         crossed = Scaled(across[0], total.exponent)
         by_inputs = jax.tree.map(lambda x: Scaled(x[0].reshape(rows, -1), total.exponent), below)
         if by_weights:
-            _, pull_back = jax.vjp(lambda weights: function(weights, state, (projected, controls)), transition)
+            _, pull_back = jax.vjp(lambda weights: weights(state, (projected, controls)), transition)
             weights = jax.tree.map(jnp.add, weights, *pull_back(unscaled(parts)[0]))
-        return (_Parts(add(total, crossed), scaled(*carry), add(gates, crossed)), weights), (norm(parts), by_inputs)
+        earlier = _Parts(add(total, crossed), scaled(*carry), add(gates, crossed))
+        norms = norm(scaled(parts.values[..., transition.intermediate_size :], parts.exponent))
+        return (earlier, weights), (norms, by_inputs)
 
     outputs, final = (_Parts(*each) for each in zip(*arriving, strict=True))
     start = final, jax.tree.map(jnp.zeros_like, transition) if by_weights else None
@@ -145,8 +148,8 @@ def _log10_norms(recording: Recording, function: StepFunction, layers: Sequence[
 def gradient_by_lag(recording: Recording, layers: Sequence[str] = ()) -> dict[str, Flow]:
     """The `Flow` of these `layers`, by default all. Lag 0 is the last step that a layer took."""
     layers = layers or list(recording.layers)
-    found = _log10_norms(recording, step, layers)
+    found = _log10_norms(recording, Transition.advance, layers)
     # No gradient has crossed a gate by lag 0. Any other zero is checked.
     doubtful = any(np.isneginf(x[:, 1:]).any() for x in found.values())
-    smooth = _log10_norms(recording, unsaturated_step, layers) if doubtful else found
+    smooth = _log10_norms(recording, advance_unsaturated, layers) if doubtful else found
     return {name: Flow(*map(Curve, x, np.isneginf(x) & ~np.isneginf(smooth[name]))) for name, x in found.items()}

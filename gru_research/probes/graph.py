@@ -56,7 +56,7 @@ _layer.multiple_results = True
 @_layer.def_abstract_eval
 def _result_shapes(*operands: Any, call: Call) -> list[Any]:
     transition, (_, controls), initial = jax.tree.unflatten(call.structure, operands)
-    return [initial.update(shape=(*controls.mask.shape[:2], transition.sizes[0])), initial]
+    return [initial.update(shape=(*controls.mask.shape[:2], transition.output_size)), initial]
 
 
 def _inside(transformation: str) -> UserError:

@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from gru_research.probes.carry import split_paths
 from gru_research.probes.recording import Trajectory
-from gru_research.probes.transition import Transition, split_paths, step
+from gru_research.probes.transition import Transition
 
 # Where the carry mixes units, each one that is followed needs a whole state. Together they hold this many numbers.
 _FOLLOWED_SIZE, _FEWEST_FOLLOWED = 2**18, 16
@@ -38,7 +39,7 @@ class _Diagonal(NamedTuple):
 
 def _linear_carry(transition: Transition, x: Any, state: Array) -> Any:
     """The function that multiplies by the carry's Jacobian at one step."""
-    return jax.linearize(lambda carried: split_paths(step, transition, carried, state, x), state)[1]
+    return jax.linearize(lambda carried: split_paths(Transition.advance, transition, carried, state, x), state)[1]
 
 
 @jax.jit
@@ -84,7 +85,7 @@ def half_lives(trajectory: Trajectory) -> HalfLives:
     other states have one shape, a unit is a place in all of them, and the slowest counts. Otherwise each element is a
     unit. Of a large state whose elements mix, a fixed sample is followed.
     """
-    trajectory = trajectory.without_resets()
+    trajectory = trajectory.without_restarts()
     transition, arguments = trajectory.transition, (trajectory.transition, trajectory.inputs, trajectory.before)
     diagonal = jax.device_get(_diagonal(*arguments))
     is_memory = [part.any() for part in np.split(diagonal.read, np.cumsum(transition.sizes)[:-1])]

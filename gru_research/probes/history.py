@@ -7,11 +7,8 @@ import weakref
 import jax
 
 from gru_research.core.errors import UserError
-from gru_research.probes.curves import Curve, Snapshot
-from gru_research.probes.gradient import gradient_by_lag
 from gru_research.probes.model import PORTABLE, ProbedModel
 from gru_research.probes.options import SEQUENCES
-from gru_research.probes.recording import Recording
 from gru_research.training.directory import PROBE_STEPS
 from gru_research.training.run import Run
 from gru_research.training.state import State
@@ -19,15 +16,6 @@ from gru_research.training.task import make_task
 
 _log = logging.getLogger(__name__)
 _models: weakref.WeakKeyDictionary[Run, ProbedModel | None] = weakref.WeakKeyDictionary()
-
-
-def take_snapshot(model: ProbedModel, recording: Recording) -> Snapshot:
-    """From one recording of `model`."""
-
-    def top(recording: Recording) -> Curve:
-        return gradient_by_lag(recording, [recording.top])[recording.top].total
-
-    return Snapshot(top(model.without_attention(recording)), top(recording) if model.attends else None)
 
 
 def _model_of(run: Run) -> ProbedModel | None:
@@ -52,6 +40,6 @@ def record_gradients(run: Run, row: dict[str, float], state: State) -> None:
     # Tables that were split over devices may have more spare rows.
     last, blueprint = jax.device_get(state.last_arrays()), model.task.blueprint
     tables = {name: last[name][: len(blueprint.shapes[name])] for name in blueprint.tables}
-    snapshot = take_snapshot(model, model.record(last | tables)[1])
+    snapshot = model.record(last | tables).snapshot()
     (run.directory.path / PROBE_STEPS).mkdir(parents=True, exist_ok=True)
     run.directory.write(f"{PROBE_STEPS}/{run.step}.json", json.dumps(snapshot.to_json()))

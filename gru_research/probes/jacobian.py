@@ -81,7 +81,7 @@ def lyapunov_exponents(trajectory: Trajectory, count: int) -> np.ndarray:
     """
     if count < 1:
         return np.zeros(0)
-    trajectory = trajectory.without_resets()
+    trajectory = trajectory.without_restarts()
     rows = np.argsort(-trajectory.real.sum(0), kind="stable")[:_SEQUENCES]
     inputs, before, real = jax.tree.map(
         lambda x: np.asarray(x)[:, rows], (trajectory.inputs, trajectory.before, trajectory.real)

@@ -37,7 +37,7 @@ def evaluate(closed: Any, arguments: Sequence[Array], rule: Rule) -> list[Array]
     return read(jaxpr.outvars, known)
 
 
-def rewritten(function: Callable[..., Array], rule: Rule) -> Callable[..., Array]:
+def rewritten(function: Callable[..., Sequence[Array]], rule: Rule) -> Callable[..., list[Array]]:
     """`function`, with each primitive applied by `rule`, inside jitted helpers too."""
 
     def inlining(equation: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
@@ -45,4 +45,4 @@ def rewritten(function: Callable[..., Array], rule: Rule) -> Callable[..., Array
             return evaluate(equation.params["jaxpr"], operands, inlining)
         return rule(equation, operands)
 
-    return lambda *arguments: evaluate(jax.make_jaxpr(function)(*arguments), jax.tree.leaves(arguments), inlining)[0]
+    return lambda *arguments: evaluate(jax.make_jaxpr(function)(*arguments), jax.tree.leaves(arguments), inlining)

@@ -26,8 +26,11 @@ def relative(curve: Curve) -> np.ndarray:
 
 
 def carry_share(layer: dict[str, Any]) -> np.ndarray:
-    """At each lag, the carry's norm as a share of the sum of both parts' norms. Empty without a carry."""
-    if not layer["has_carry"]:
+    """At each lag, the carry's norm as a share of the sum of both parts' norms.
+
+    It is empty where no gradient gets onto a carry: without one, or if the output reads it through a recurrent matrix.
+    """
+    if not layer["has_carry"] or set(layer["carry"]["status"][1:]) == {"zero"}:
         return np.zeros(0)
     carry, gates = (Curve.from_json(layer[part]).log10 for part in ("carry", "gates"))
     with np.errstate(invalid="ignore", over="ignore"):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +13,8 @@ from jax.extend.core import jaxpr_as_fun
 from gru_research.core import fingerprints
 from gru_research.models.blueprint import Params
 from gru_research.models.recurrent import recurrent_modules
+from gru_research.probes.curves import Curve, Snapshot
+from gru_research.probes.gradient import gradient_by_lag
 from gru_research.probes.graph import Graph, mark_layer, trace
 from gru_research.probes.options import NothingToProbe
 from gru_research.probes.recording import Recording, record_graph
@@ -23,6 +25,22 @@ from gru_research.training.task import ProbeBatch, Task, initial_arrays
 
 # Small gradients need float32, and a run may come from a machine with other devices and backends.
 PORTABLE = {"model.precision": "float32", "model.backend": "auto", "mesh.data": 1, "mesh.vocab": 1}
+
+
+class Recorded(NamedTuple):
+    """The mean loss of a batch, and its recording. For a model that attends, there is another `with_attention`."""
+
+    loss: float
+    recording: Recording
+    with_attention: Recording | None
+
+    def snapshot(self) -> Snapshot:
+        """The gradient in the top layer."""
+
+        def top(recording: Recording) -> Curve:
+            return gradient_by_lag(recording, [recording.top])[recording.top].total
+
+        return Snapshot(top(self.recording), top(self.with_attention) if self.with_attention else None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +70,10 @@ class ProbedModel:
     def __init__(
         self, task: Task, batch: ProbeBatch, clamp: Mapping[str, float] | None = None, cuts: Sequence[str] = ()
     ) -> None:
-        self.task, self.attends, self._modules = task, batch.attends, batch.modules
+        self.task, self._modules = task, batch.modules
         self._clamp, self._cuts = dict(clamp or {}), cuts
-        self._given = host_batch(task, batch.batch), hyperparameters_of(task.config)
+        self._batch, self._hyperparameters = host_batch(task, batch.batch), hyperparameters_of(task.config)
+        self._attending = None if batch.with_attention is None else host_batch(task, batch.with_attention)
         self._graph, self._constants = self._trace()
 
     def _loss(self, arrays: Params, batch: Any, hyperparameters: Any) -> tuple[Array, Array]:
@@ -78,7 +97,7 @@ class ProbedModel:
 
     def _trace(self) -> tuple[Graph, list[Array]]:
         shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in self.task.blueprint.shapes.items()}
-        graph, constants = trace(self._loss, shapes, *self._given)
+        graph, constants = trace(self._loss, shapes, self._batch, self._hyperparameters)
         if not graph.calls:
             raise NothingToProbe(f"There is nothing to probe: the loss of the task {self.task.name} runs no cell.")
         key = fingerprints.hash_of(graph.closed), graph.calls, fingerprints.revision.value
@@ -91,13 +110,13 @@ class ProbedModel:
         compiled: Callable[..., Any] = _first_seen(_Shared(fingerprints.hash_of(closed), jax.jit(jaxpr_as_fun(closed))))
         return jax.tree.unflatten(jax.tree.structure(shapes), compiled(seed)) | fine_tuning.taken_arrays(self.task)
 
-    def record(self, arrays: Params) -> tuple[float, Recording]:
-        """The mean loss of the batch under these arrays, and the recording."""
+    def _record(self, arrays: Params, batch: Any) -> tuple[float, Recording]:
         # From the host, arrays have no placement, so those from a seed and from a checkpoint share one program.
-        given = jax.tree.leaves((jax.device_get(arrays), *self._given))
+        given = jax.tree.leaves((jax.device_get(arrays), batch, self._hyperparameters))
         (total, count), recording = record_graph(self._graph, [*self._constants, *given])
         return float(total) / (float(count) or np.nan), recording
 
-    def without_attention(self, recording: Recording) -> Recording:
-        """The recording that the main figures come from."""
-        return recording.without_outputs() if self.attends else recording
+    def record(self, arrays: Params) -> Recorded:
+        """Runs the batch through the model with these arrays."""
+        attending = None if self._attending is None else self._record(arrays, self._attending)[1]
+        return Recorded(*self._record(arrays, self._batch), attending)

@@ -31,14 +31,15 @@ def _column(curve: Curve, lags: Sequence[int]) -> list[str]:
     return ["underflow" if curve.lost[lag] else _power(curve.log10[lag]) for lag in lags]
 
 
-def _gradient_table(findings: RunFindings) -> Iterator[str]:
-    flow, last = findings.gradient, len(findings.gradient.total.log10) - 1
+def _gradient_table(findings: RunFindings, layer: str) -> Iterator[str]:
+    flow = findings.layers[layer].gradient
+    last = len(flow.total.log10) - 1
     lags = sorted({0, last, *(k * 10**p for p in range(len(str(last))) for k in (1, 2, 5) if k * 10**p < last)})
     curves = {"total": flow.total, "carry": flow.carry, "gates": flow.gates}
-    if 0 in findings.history:
+    if layer == findings.top and 0 in findings.history:
         curves["at step 0"] = findings.history[0].gradient
-    if findings.with_attention:
-        curves["with attention"] = findings.with_attention[findings.top].total
+    if layer in findings.with_attention:
+        curves["with attention"] = findings.with_attention[layer].total
     columns = {"lag": list(map(str, lags))} | {name: _column(curve, lags) for name, curve in curves.items()}
     widths = [max(map(len, [name, *column])) for name, column in columns.items()]
     for row in (columns, *zip(*columns.values(), strict=True)):
@@ -56,7 +57,7 @@ def layer_lines(found: LayerFindings) -> Iterator[str]:
         median, longest = np.quantile(found.half_life, [0.5, 1], method="lower")
         yield f"half-life in steps: median {median:.3g}, longest {longest:.3g}"
     else:
-        yield "no carry, and so no half-life: every path from one state to the next crosses a learned matrix"
+        yield "no carry, and so no half-life: every path from one state to the next crosses a recurrent matrix"
     for tap, seen in found.taps.items():
         ends = zip(seen.saturated or (), ("under", "over"), seen.thresholds or (), strict=False)
         yield f"{tap}: mean {seen.mean:.3g}" + "".join(f", {share:.0%} {side} {edge}" for share, side, edge in ends)
@@ -68,8 +69,10 @@ def summary(findings: RunFindings) -> str:
     lines = [
         f"{findings.title}: loss {findings.loss:.4g} on {findings.sequences} sequence{'s' * (findings.sequences > 1)}",
         f"\nGradient norm in {findings.top}{path}",
-        *_gradient_table(findings),
+        *_gradient_table(findings, findings.top),
     ]
+    if (last := list(findings.layers)[-1]).rpartition("/")[0] != findings.top.rpartition("/")[0]:
+        lines += [f"\nGradient norm in {last}", *_gradient_table(findings, last)]
     for name, found in findings.layers.items():
         lines += [f"\n{name}", *(f"  {line}" for line in layer_lines(found))]
     return "\n".join(lines)
@@ -107,7 +110,7 @@ def save_plots(findings: RunFindings, folder: PathLike, kind: str = "png") -> li
     for each in (
         dict.fromkeys([kind, "svg"] if findings.words else [kind]) if any(x.taps for x in layers.values()) else ()
     ):
-        figures["heat_map", each] = plots.sequence_figure(layers, title, findings.words, any_script=each == "svg")
+        figures["heat_map", each] = plots.sequence_figure(layers, title, findings.layer_words, any_script=each == "svg")
     suffix = file_suffix(findings.parameters, findings.changes)
     names = [f"{name}{suffix}.{each}" for name, each in figures]
     for name, ((_, each), figure) in zip(names, figures.items(), strict=True):

@@ -49,9 +49,10 @@ def gradient_figure(layers: Layers, title: str = "", with_attention: Mapping[str
     """The gradient against lag, and its split into the carry and the gates."""
     with grid(len(layers), 2, title) as (figure, rows):
         for (whole, parts), (name, found) in zip(rows, layers.items(), strict=True):
-            draw_curve(whole, found.gradient.total, "without attention" if with_attention else "total", color="black")
-            if with_attention:
-                draw_curve(whole, with_attention[name].total, "with attention", color="C2")
+            attending = (with_attention or {}).get(name)
+            draw_curve(whole, found.gradient.total, "without attention" if attending else "total", color="black")
+            if attending:
+                draw_curve(whole, attending.total, "with attention", color="C2")
             draw_curve(parts, found.gradient.total, "total", color="black", alpha=0.3, linewidth=4)
             if found.has_carry:
                 draw_curve(parts, found.gradient.carry, "along the carry")
@@ -127,32 +128,41 @@ def gates_figure(layers: Layers, title: str = "") -> Figure:
     return figure
 
 
-@checked
-def sequence_figure(layers: Layers, title: str = "", words: Sequence[str] = (), any_script: bool = False) -> Figure:
-    """A heat map of each tap over the first sequence. `any_script` suits an SVG, whose viewer has its own fonts."""
+def _draw_heat_maps(column: Sequence[Axes], found: LayerFindings, words: Sequence[str], any_script: bool) -> None:
+    # One order of units in every map: from the longest memory to the shortest.
+    order, used = np.argsort(-found.half_life, kind="stable"), column[: len(found.taps)]
+    for axes in column[len(used) :]:
+        axes.set_axis_off()
+    for axes, (tap, values) in zip(used, found.first_sequence.items(), strict=True):
+        low, high = found.taps[tap].edges[[0, -1]]
+        is_sorted = found.has_carry and values.shape[1] == len(order)
+        by_unit = (values.T[order] if is_sorted else values.T).astype(float)
+        colours = {"cmap": "RdBu_r" if low == -high else "viridis", "vmin": low, "vmax": high}
+        image = axes.imshow(by_unit, aspect="auto", interpolation="nearest", **colours)
+        axes.figure.colorbar(image, cax=axes.inset_axes((1.01, 0, 0.015, 1)), ticks=[low, high], format="%.2g")
+        axes.set(ylabel=f"{tap}\nunits{', slowest first' * is_sorted}", yticks=[])
+        if axes is not used[-1]:
+            axes.set_xticks([])
     labels = [] if len(words) > _MOST_WORDS else list(words) if any_script else drawable(words)
-    taps = max([1, *(len(found.taps) for found in layers.values())])
-    with grid(taps, len(layers), title, (max(5.0, 0.2 * len(labels)), 1.9)) as (figure, rows):
+    for axes in used[-1:]:
+        if labels:
+            axes.set_xticks(range(len(labels)), labels, rotation=90)
+        if labels != list(words) or not labels:
+            axes.set_xlabel("#N: no installed font has this word; the SVG shows it" if labels else "step")
+
+
+@checked
+def sequence_figure(
+    layers: Layers, title: str = "", words: Mapping[str, Sequence[str]] | None = None, any_script: bool = False
+) -> Figure:
+    """A heat map of each tap over the first sequence, whose `words` go by layer.
+
+    `any_script` suits an SVG, whose viewer has its own fonts.
+    """
+    words, taps = words or {}, max([1, *(len(found.taps) for found in layers.values())])
+    longest = max([0, *(len(each) for each in words.values() if len(each) <= _MOST_WORDS)])
+    with grid(taps, len(layers), title, (max(5.0, 0.2 * longest), 1.9)) as (figure, rows):
         for column, (name, found) in zip(rows.T, layers.items(), strict=True):
-            # One order of units in every map: from the longest memory to the shortest.
-            order = np.argsort(-found.half_life, kind="stable")
-            for axes, (tap, values) in zip(column, found.first_sequence.items(), strict=False):
-                edges, by_unit = found.taps[tap].edges, values.T[order] if values.shape[1] == len(order) else values.T
-                colours = {
-                    "cmap": "RdBu_r" if edges[0] == -edges[-1] else "viridis",
-                    "vmin": edges[0],
-                    "vmax": edges[-1],
-                }
-                figure.colorbar(
-                    axes.imshow(by_unit.astype(float), aspect="auto", interpolation="nearest", **colours), pad=0.01
-                )
-                axes.set(
-                    ylabel=f"{tap}\nunits, slowest first", xticks=[] if axes is not column[-1] else axes.get_xticks()
-                )
-                axes.set_xlim(-0.5, len(values) - 0.5)
+            _draw_heat_maps(column, found, words.get(name, ()), any_script)
             column[0].set_title(name)
-            if labels:
-                column[-1].set_xticks(range(len(labels)), labels, rotation=90)
-            if labels != list(words) or not labels:
-                column[-1].set_xlabel("#N: no installed font has this word; the SVG shows it" if labels else "step")
     return figure

@@ -43,12 +43,11 @@ class Trajectory:
         """`[T, B]`: which steps are not padding."""
         return np.asarray(self.inputs[1].mask)[..., 0]
 
-    def without_resets(self) -> "Trajectory":
-        """With each step that starts a packed sequence masked. It forgets by command, and tells nothing of the cell."""
+    def without_restarts(self) -> "Trajectory":
+        """With the steps masked that forget by command: at a reset, or from an infinite start, as an sLSTM has."""
         projected, controls = self.inputs
-        if controls.resets is None:
-            return self
-        mask = np.asarray(controls.mask) & ~np.asarray(controls.resets)
+        mask = np.asarray(controls.mask) & ~np.isinf(self.before).any(-1, keepdims=True)
+        mask = mask if controls.resets is None else mask & ~np.asarray(controls.resets)
         return dataclasses.replace(self, inputs=(projected, controls._replace(mask=mask, resets=None)))
 
 
@@ -110,11 +109,6 @@ class Recording:
         joined = jax.tree.map(lambda *x: np.concatenate(x), *((each.inputs, each.before, each.taps) for each in chunks))
         return Trajectory(first.reverse, first.transition, *joined)
 
-    def without_outputs(self) -> "Recording":
-        """With the loss's gradient arriving by the final states alone, as in an encoder without attention."""
-        from_loss = [Results(np.zeros_like(outputs), final) for outputs, final in self.from_loss]
-        return dataclasses.replace(self, from_loss=from_loss)
-
 
 @functools.partial(jax.jit, static_argnames="reverse")
 def _unroll(operands: Operands, reverse: bool) -> tuple[Trajectory, Results]:
@@ -131,7 +125,7 @@ def _unroll(operands: Operands, reverse: bool) -> tuple[Trajectory, Results]:
             return value
 
         new = transition(state, x, observe)
-        return new, (state, jnp.where(x[1].mask, new[:, : transition.sizes[0]], 0), taps)
+        return new, (state, jnp.where(x[1].mask, new[:, : transition.output_size], 0), taps)
 
     final, (before, outputs, taps) = lax.scan(step, initial, inputs)
     return Trajectory(reverse, transition, inputs, before, taps), Results(outputs, final)

@@ -14,7 +14,6 @@ from gru_research.core.text import PathLike
 from gru_research.probes.curves import Flow, Snapshot, plain
 from gru_research.probes.findings import LayerFindings, examine
 from gru_research.probes.gradient import gradient_by_lag
-from gru_research.probes.history import take_snapshot
 from gru_research.probes.model import PORTABLE, ProbedModel
 from gru_research.probes.options import SEQUENCES, NothingToProbe, ProbeOptions
 from gru_research.probes.stored import read_history
@@ -27,17 +26,17 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class RunFindings:
-    """What the probes found in a run's recurrent layers: for translation, those of the encoder.
+    """What the probes found in a run's recurrent layers.
 
     Attributes:
         parameters: Which of the run's parameters were probed.
         changes: The surgery, and any input other than the run's own, in words.
         loss: The mean loss whose gradient was taken.
         layers: By name. Their gradients leave attention out.
-        top: The name of the top layer's forward direction.
+        top: The name of the top layer's forward direction: for translation, the encoder's.
         with_attention: The gradients with attention, by layer; empty for a model that has none.
         history: The top layer's gradient by step: at 0, and wherever `record_gradients` saved it.
-        words: The pieces of the sentence in each layer's `first_sequence`.
+        layer_words: The pieces of the sentence in each layer's `first_sequence`.
     """
 
     cell: str
@@ -49,7 +48,12 @@ class RunFindings:
     top: str
     with_attention: dict[str, Flow]
     history: dict[int, Snapshot]
-    words: list[str]
+    layer_words: dict[str, list[str]]
+
+    @property
+    def words(self) -> list[str]:
+        """Those of the top layer."""
+        return self.layer_words[self.top]
 
     @property
     def gradient(self) -> Flow:
@@ -117,15 +121,20 @@ def _findings(run: StoredRun, options: ProbeOptions) -> RunFindings:
     # The parameters that a fine-tuned run started from are known only while their run is unchanged.
     if origin_fingerprint(run.config) == run.identity.origin:
         arrays = model.initial_arrays()
-        loss, recording = model.record(arrays)
-        history[0] = take_snapshot(model, recording)
+        history[0] = (recorded := model.record(arrays)).snapshot()
     elif options.parameters == "initial":
         raise UserError(f"{run.config.train.init_from}, from which {run.directory} started, has changed or gone.")
     if options.parameters != "initial":
         arrays = run.arrays(task.blueprint, options.parameters)
-        loss, recording = model.record(arrays)
+        recorded = model.record(arrays)
 
-    layers = examine(model.without_attention(recording), options.jacobian_steps, options.exponents)
+    loss, recording, attending = recorded
+    layers = examine(recording, options.jacobian_steps, options.exponents)
+    words = {name: list(batch.words) for name in layers}
+    for part, own_batch in batch.parts.items():
+        own = ProbedModel(task, own_batch, options.clamp, options.cuts).record(arrays).recording
+        for name, found in examine(own, options.jacobian_steps, options.exponents).items():
+            layers[f"{part}/{name}"], words[f"{part}/{name}"] = found, list(own_batch.words)
     return RunFindings(
         cell=run.config.model.cell,
         parameters=options.parameters,
@@ -134,7 +143,7 @@ def _findings(run: StoredRun, options: ProbeOptions) -> RunFindings:
         loss=loss,
         layers=layers,
         top=recording.top,
-        with_attention=gradient_by_lag(recording) if model.attends else {},
+        with_attention=gradient_by_lag(attending) if attending else {},
         history=history,
-        words=list(batch.words),
+        layer_words=words,
     )

@@ -220,7 +220,7 @@ class TranslationTask(Task):
             raise UserError(f"The data files of {directory} have changed since it was trained.")
 
     def probe_batch(self, sequences: int, given: Sequence[tuple[str, str]] | None) -> ProbeBatch:
-        """The encoder, with the loss of each whole translation as a mean over its tokens."""
+        """The encoder, with the loss of each whole translation as a mean over its tokens; and then the decoder."""
         source, target = self.vocabularies
         chosen = self._pairs_to_probe() if given is None else TextPairs([s for s, _ in given], [t for _, t in given])
         text = chosen.take(chosen.filled()) if isinstance(chosen, TextPairs) else None
@@ -234,7 +234,17 @@ class TranslationTask(Task):
         real = (batch["target"] != PAD).astype(np.float32)
         batch["weights"] = real / real.sum(1, keepdims=True)
         words = source.tokenize(text.source[rows[0]]) if text else [source.tokens[i] for i in pairs.source[rows[0]]]
-        return ProbeBatch(batch, [*words, SPECIALS[EOS]], self.config.model.attention != "none", ["encoder"])
+        without, attending = (batch | {"through_attention": np.full(len(rows), flag)} for flag in (False, True))
+        attends, parts = self.config.model.attention != "none", {"decoder": self._decoder_probe(batch)}
+        return ProbeBatch(without, [*words, SPECIALS[EOS]], attending if attends else None, ["encoder"], parts)
+
+    def _decoder_probe(self, batch: Batch) -> ProbeBatch:
+        """The translations cut to the words that all of them have, with the loss of the last of those."""
+        steps = max(int((batch["target"] != PAD).sum(1).min()) - 1, 1)
+        target, tokens = batch["target"][:, :steps], self.vocabularies[1].tokens
+        weights = np.tile(np.arange(steps) == steps - 1, (len(target), 1)).astype(np.float32)
+        predicted = [tokens[i] for i in target[0]]
+        return ProbeBatch(batch | {"target": target, "weights": weights}, predicted, modules=["decoder/stack"])
 
     def stored_dictionary(self) -> Dictionary:
         """The dictionary of the stored run, or for a run without one, one learnt now from its data."""

@@ -63,14 +63,16 @@ class ProbeBatch(NamedTuple):
     Attributes:
         batch: The batch.
         words: The pieces of its first sequence, to label a heat map with.
-        attends: Whether the model also attends to the outputs. The gradient is then shown with and without that.
+        with_attention: For a model that attends, the same batch with the gradient also coming through attention.
         modules: The paths of the `Recurrent` modules to probe. Empty: each one that `loss` calls.
+        parts: Other parts of the model, each with a batch of its own. Their layers' names start with the key.
     """
 
     batch: Any
     words: Sequence[str] = ()
-    attends: bool = False
+    with_attention: Any = None
     modules: Sequence[str] = ()
+    parts: Mapping[str, "ProbeBatch"] = {}
 
 
 class Task(abc.ABC):

@@ -1,7 +1,9 @@
 """The carry and the half-life depend on what a cell computes, and not on how it is written."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 
 import gru_research as gr
@@ -52,6 +54,27 @@ def test_a_delta_rule_has_the_same_figures_in_any_spelling_and_they_are_those_of
     for write, key in zip(*found.first_sequence.values(), strict=True):
         product = (np.eye(2) - write * np.outer(key, key)) @ product
     np.testing.assert_allclose(found.half_life, np.tile(30 / -np.log2(np.linalg.norm(product, axis=0)), 2), rtol=1e-3)
+
+
+def with_matrix(product):
+    def probed_leaky(g, h):
+        (x,) = g.input("h")
+        return h / 2 + jnp.tanh(x + product(h, g.param("u", (g.width, g.width), 0.0)))
+
+    return gr.cell(probed_leaky)
+
+
+@pytest.mark.parametrize("product", [jnp.matmul, lambda h, u: (h[:, :, None] * u[None]).sum(1)], ids=["matmul", "sum"])
+def test_a_learned_matrix_is_off_the_carry_however_it_is_applied(random_params, product):
+    cell = with_matrix(product)
+    np.testing.assert_allclose(gr.probe_cell(cell, random_params(cell), INPUTS, **QUICK).half_life, 1, rtol=1e-5)
+
+
+def test_the_infinite_start_of_a_stabiliser_is_no_forgetting(random_params):
+    params = jax.tree.map(np.zeros_like, random_params("slstm", units=4))
+    params["bias"]["z"][:] = 1
+    found = gr.probe_cell("slstm", params, INPUTS, **QUICK)
+    np.testing.assert_allclose(found.half_life, 1, rtol=0.05)  # Its forget gate is 1/2.
 
 
 def test_a_cell_without_a_carry_says_so_and_prints_no_half_life(linear):

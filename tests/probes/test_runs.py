@@ -46,7 +46,7 @@ def test_the_command_prints_json_and_writes_plots(run, findings, capsys):
     assert data["lag"] == list(range(len(data["gradient_norm"])))
     np.testing.assert_allclose(data["gradient_norm"], findings.gradient.total.norm)
     np.testing.assert_allclose(np.log10(data["gradient_norm"]), data["log10_gradient_norm"])
-    assert list(data["layers"]) == ["layer0_forward", "layer0_backward"]
+    assert list(data["layers"]) == ["layer0_forward", "layer0_backward", "decoder/layer0_forward"]
     assert data["layers"]["layer0_forward"]["with_attention"]["gradient_norm"] != data["gradient_norm"]
     for name in ("gradient", "training", "jacobian", "gates", "heat_map"):
         assert (run / "probe" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
@@ -62,7 +62,7 @@ def test_an_encoder_with_its_update_gate_clamped_to_one_has_a_flat_gradient(run,
 def test_words_stay_text_in_plots(findings, tmp_path, recwarn):
     words = ["$x^$", "你好", "<&>", *findings.words[3:]]
     only_top = {findings.top: findings.layers[findings.top]}
-    changed = dataclasses.replace(findings, words=words, layers=only_top, changes=["$a_$ / b"])
+    changed = dataclasses.replace(findings, layer_words={findings.top: words}, layers=only_top, changes=["$a_$ / b"])
     names = save_plots(changed, tmp_path, "pdf")
     assert (tmp_path / "gradient-_a__b.pdf").read_bytes().startswith(b"%PDF")
     texts = {element.text for element in ElementTree.parse(tmp_path / names[-1]).iter()}

@@ -99,6 +99,18 @@ def test_each_call_has_its_own_gradient_whatever_lies_between(model):
     np.testing.assert_allclose([flow.total.norm for flow in flows.values()], norms, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("cell", "block"), [("mlstm", "residual"), ("lru", "gated")])
+def test_blocks_and_states_of_any_shape_match_too(cell, block):
+    stack = stack_of(
+        gr.find_cell(cell).with_options(**{"heads": 2} if cell == "mlstm" else {}), 0, layers=2, block=block
+    )
+    (value, flows), (wanted, norms) = probed(whole, [stack]), by_autodiff(whole, [stack])
+    assert value == pytest.approx(wanted, rel=1e-5)
+    np.testing.assert_allclose([flow.total.norm for flow in flows.values()], norms, rtol=1e-4)
+    # Neither has a recurrent matrix. That of the LRU only makes its output.
+    np.testing.assert_allclose([flow.carry.norm for flow in flows.values()], norms, rtol=1e-4)
+
+
 def whole(runner, x, stack):
     return (stack(x, runner=runner).outputs[:, -1] ** 2).sum()
 
