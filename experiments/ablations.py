@@ -40,24 +40,10 @@ def get_sweep() -> list[dict[str, Any]]:
 
 def main() -> None:
     """Trains and publishes."""
-    from arms import draw_seeds, publish, scores, size, spread, train_arms
+    from arms import publish, size, spread, table, train_arms
 
-    from gru_research.probes import plots
-
-    arms = train_arms(get_config(), get_sweep(), [(task, cell) for task in TASKS for cell in CELLS])
-    table: dict[str, dict[str, object]] = {cell: {"Cell": f"`{cell}`"} for cell in CELLS}
-    with plots.grid(1, 2, "One part removed at a time: a dot for each seed", (4.4, 3.8)) as (figure, (row,)):
-        for axes, task, digits in zip(row, TASKS, (2, 3), strict=True):
-            losses = {cell: scores(arms[task, cell], "test_loss") for cell in CELLS}
-            draw_seeds(axes, losses, f"{task}: test loss, nats a step")
-            for cell in CELLS:
-                table[cell][f"{task}: width (parameters)"] = size(arms[task, cell])
-                table[cell][f"{task}: test loss"] = spread(losses[cell], digits)
-        baseline = scores(arms["Copy", "gru"], "memoryless_loss")[0]
-        row[1].axvline(baseline, color="grey", linestyle=":", label="without memory")
-        row[1].tick_params(labelleft=False)
-        figure.legend(loc="outside lower right")
-    publish(figure, [*table.values(), {"Cell": "without memory", "Copy: test loss": f"{baseline:.3f}"}])
+    study = train_arms(get_config(), get_sweep()).named({cell: {"model.cell": cell} for cell in CELLS})
+    publish(study.dots(), table(study, "Cell", {"width (parameters)": size, "test loss": spread("test_loss", 3)}))
 
 
 if __name__ == "__main__":

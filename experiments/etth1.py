@@ -34,19 +34,12 @@ def get_sweep() -> list[dict[str, Any]]:
 
 def main() -> None:
     """Trains and publishes."""
-    from arms import publish, scores, size, spread, train_arms, validation
+    from arms import publish, size, spread, table, train_arms
 
-    from gru_research.probes import plots
-
-    (points,) = train_arms(get_config(), get_sweep(), ["GRU"]).values()
-    entry = {"ETTh1": "GRU", "Width (parameters)": size(points)}
-    for name in ("valid_squared_error", "test_squared_error", "test_absolute_error"):
-        entry[name.replace("_", " ").capitalize()] = spread(scores(points, name), 3)
-    with plots.grid(1, 1, "A line for each seed") as (figure, ((axes,),)):
-        for losses in map(validation, points):
-            axes.plot(list(losses), list(losses.values()), color="C0")
-        axes.set(title="ETTh1", xlabel="step", ylabel="validation absolute error")
-    publish(figure, [entry])
+    study = train_arms(get_config(), get_sweep()).named({"GRU": {}})
+    names = "valid_squared_error", "test_squared_error", "test_absolute_error"
+    columns = {"Width (parameters)": size} | {name.replace("_", " ").capitalize(): spread(name, 3) for name in names}
+    publish(study.curve(), table(study, "ETTh1", columns))
 
 
 if __name__ == "__main__":

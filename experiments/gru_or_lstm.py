@@ -7,12 +7,11 @@ Result:   no difference in BLEU beyond the seeds' spread (26.5 and 26.2 with all
           perplexity at every size.
 """
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gru_research import Config, grid, matched, product
+from gru_research import Config, Study, grid, matched, product
 
 SEEDS, CELLS, PAIRS, PARAMETERS = (0, 1, 2), ("gru", "lstm"), (3000, 10_000, 29_000), 325_000
 
@@ -57,46 +56,35 @@ def get_sweep() -> list[dict[str, Any]]:
     return product(grid({"data.max_pairs": PAIRS}), cells, grid({"seed": SEEDS}))
 
 
-def main() -> None:
-    """Trains and publishes."""
-    from arms import publish, scores, size, spread, train_arms
-
+def by_length(study: Study) -> list[dict[str, object]]:
+    """BLEU by the length of the source, over the seeds of each cell."""
     from gru_research.core.text import read_lines
     from gru_research.data.corpus import load_corpus
     from gru_research.evaluation.comparison import Comparison
-    from gru_research.probes import plots
 
-    arms = train_arms(get_config(), get_sweep(), [(pairs, cell) for pairs in PAIRS for cell in CELLS])
-    test = load_corpus(arms[PAIRS[-1], "gru"][0].config.data).test
-    assert test is not None
-    by_data: dict[int, dict[str, object]] = {pairs: {"Training pairs": f"{pairs:,}"} for pairs in PAIRS}
-    by_length: dict[str, dict[str, object]] = {}
-    with plots.grid(1, 2, "Multi30k English to German, test 2016: a dot for each seed") as (figure, (row,)):
-        for cell, colour in zip(CELLS, ("C0", "C1"), strict=True):
-            name, bleu = cell.upper(), np.array([scores(arms[pairs, cell], "test_bleu") for pairs in PAIRS])
-            for pairs, values in zip(PAIRS, bleu, strict=True):
-                by_data[pairs][f"{name}: BLEU"] = spread(values, 1)
-                by_data[pairs][f"{name}: perplexity"] = spread(scores(arms[pairs, cell], "test_perplexity"), 1)
+    rows: dict[str, dict[str, object]] = {}
+    for arm in study.tables[0].rows.values():
+        first = arm.records[0]
+        test = load_corpus(first.identity.config.data).test
+        systems = [read_lines(run.directory.path / "test.translations.txt") for run in arm.records]
+        comparison = Comparison(systems, [test.target], "none")
+        for seeds in zip(*(comparison.by_length(k, test.source) for k in range(len(systems))), strict=True):
+            words, bleu = f"{max(seeds[0].shortest, 1)} to {seeds[0].longest}", [bucket.bleu for bucket in seeds]
+            row = rows.setdefault(words, {"Source words": words, "Sentences": seeds[0].sentences})
+            row[f"{first.settings['name']}: BLEU"] = f"{np.mean(bleu):.1f} ± {np.std(bleu, ddof=1):.1f}"
+    return list(rows.values())
 
-            systems = [read_lines(Path(x.workdir, "test.translations.txt")) for x in arms[PAIRS[-1], cell]]
-            comparison = Comparison(systems, [test.target], "none")
-            ranges = zip(*(comparison.by_length(k, test.source) for k in range(len(systems))), strict=True)
-            lengths = {}
-            for seeds in ranges:
-                words = f"{max(seeds[0].shortest, 1)} to {seeds[0].longest}"
-                lengths[words] = [bucket.bleu for bucket in seeds]
-                by_length.setdefault(words, {"Source words": words, "Sentences": seeds[0].sentences})
-                by_length[words][f"{name}: BLEU"] = spread(lengths[words], 1)
 
-            for axes, places, values in ((row[0], PAIRS, bleu), (row[1], list(lengths), list(lengths.values()))):
-                axes.plot(places, np.mean(values, axis=1), color=colour, label=name)
-                axes.plot(places, values, "o", color=colour, alpha=0.6, markersize=4)
-        row[0].set(title="By amount of data", xlabel="training pairs", ylabel="BLEU", xticks=PAIRS)
-        row[1].set(title="By length, with all the data", xlabel="source words (sentences)", ylabel="BLEU")
-        row[1].set_xticks(list(by_length), [f"{words}\n({x['Sentences']})" for words, x in by_length.items()])
-        row[0].legend()
-    sizes = [{"Cell": cell.upper(), "Width (parameters)": size(arms[PAIRS[-1], cell])} for cell in CELLS]
-    publish(figure, list(by_data.values()), list(by_length.values()), sizes)
+def main() -> None:
+    """Trains and publishes."""
+    from arms import publish, size, spread, table, train_arms
+
+    study = train_arms(get_config(), get_sweep()).named({cell.upper(): {"model.cell": cell} for cell in CELLS})
+    columns = {"BLEU": spread("test_bleu", 1), "perplexity": spread("test_perplexity", 1)}
+    whole = study.where({"data.max_pairs": PAIRS[-1]})
+    tables = table(study.by("data.max_pairs"), "Cell", columns), by_length(whole)
+    chart = study.by().against("data.max_pairs", "test_bleu")
+    publish(chart, *tables, table(whole, "Cell", {"Width (parameters)": size}))
 
 
 if __name__ == "__main__":

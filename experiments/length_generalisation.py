@@ -31,22 +31,16 @@ def get_sweep() -> list[dict[str, Any]]:
 
 def main() -> None:
     """Trains and publishes."""
-    from arms import logarithmic, publish, size, train_arms, validation
+    from arms import publish, size, train_arms
 
-    from gru_research.probes import plots
-
-    table = []
-    with plots.grid(1, len(TASKS), "A line for each seed") as (figure, (row,)):
-        for axes, (task, points) in zip(row, train_arms(get_config(), get_sweep(), TASKS).items(), strict=True):
-            tests = [load(point.workdir).evaluate(settings=LONGER) for point in points]
-            entry = {"Task": task, "Cell": points[0].config.model.cell, "Width (parameters)": size(points)}
-            entry["Accuracy at 41 to 500, by seed"] = ", ".join(f"{test['accuracy']:.2%}" for test in tests)
-            table.append(entry | {"Chance": f"{tests[0]['chance_accuracy']:.2%}"})
-            for losses in map(validation, points):
-                axes.plot(list(losses), list(losses.values()), color="C0")
-            axes.set(title=task, xlabel="step", ylabel="validation loss at the training length")
-            logarithmic(axes)
-    publish(figure, table)
+    study, rows = train_arms(get_config(), get_sweep()), []
+    for each in study.tables:
+        runs = each.everything.records
+        tests = [load(run.directory.path).evaluate(settings=LONGER) for run in runs]
+        row = {"Task": each.title, "Cell": runs[0].settings["model.cell"], "Width (parameters)": size(each.everything)}
+        row["Accuracy at 41 to 500, by seed"] = ", ".join(f"{test['accuracy']:.2%}" for test in tests)
+        rows.append(row | {"Chance": f"{tests[0]['chance_accuracy']:.2%}"})
+    publish(study.curve("valid_loss"), rows)
 
 
 if __name__ == "__main__":

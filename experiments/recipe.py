@@ -7,6 +7,7 @@ Result:   on adding, only Adam solves the task, and chrono, a forget bias of 1 a
           horizontal dropout helps most. Gaussian matrices do as well as orthogonal ones on both.
 """
 
+import statistics
 from typing import Any
 
 from gru_research import Config, grid, matched, product
@@ -54,32 +55,20 @@ def get_sweep() -> list[dict[str, Any]]:
     return product(tasks, CHANGES.values(), grid({"seed": SEEDS}))
 
 
+def clipped(arm: Any) -> str:
+    """The column of the share of steps that were clipped."""
+    return f"{statistics.fmean(row['clipped_share'] for run in arm.records for row in run.metrics):.0%}"
+
+
 def main() -> None:
     """Trains and publishes."""
-    from arms import draw_seeds, logarithmic, publish, scores, size, spread, steps_to_reach, train_arms
+    from arms import publish, size, spread, steps_to_reach, table, train_arms
 
-    from gru_research.probes import plots
-    from gru_research.training.directory import RunDirectory
-
-    arms = train_arms(get_config(), get_sweep(), [(task, change) for task in TASKS for change in CHANGES])
-    table: dict[str, dict[str, object]] = {change: {"Change": change} for change in CHANGES}
-    with plots.grid(1, 2, "One change at a time: a dot for each seed", (4.6, 3.8)) as (figure, (row,)):
-        for axes, task, digits in zip(row, TASKS, (2, 4), strict=True):
-            losses = {change: scores(arms[task, change], "test_loss") for change in CHANGES}
-            draw_seeds(axes, losses, f"{task}: test loss")
-            for change in CHANGES:
-                points = arms[task, change]
-                shares = [x["clipped_share"] for point in points for x in RunDirectory(point.workdir).metrics()]
-                table[change][f"{task}: test loss"] = spread(losses[change], digits)
-                table[change][f"{task}: steps clipped"] = f"{sum(shares) / len(shares):.0%}"
-        for change in CHANGES:
-            table[change]["Adding: steps to 0.01"] = steps_to_reach(arms["Adding", change], 0.01)
-        row[1].axvline(1 / 6, color="grey", linestyle=":", label="without memory")
-        logarithmic(row[1], "x")
-        row[1].tick_params(labelleft=False)
-        figure.legend(loc="outside lower right")
-    sizes = [{"Task": task, "Width (parameters)": size(arms[task, "chrono"])} for task in TASKS]
-    publish(figure, list(table.values()), sizes)
+    study = train_arms(get_config(), get_sweep()).named(CHANGES)
+    columns = {"test loss": spread("test_loss", 4), "steps clipped": clipped}
+    adding = table(study.where({"data.task": "adding"}), "Change", {"adding: steps to 0.01": steps_to_reach(0.01)})
+    sizes = [{"Task": each.title, "Width (parameters)": size(each.everything)} for each in study.tables]
+    publish(study.dots(), table(study, "Change", columns), adding, sizes)
 
 
 if __name__ == "__main__":

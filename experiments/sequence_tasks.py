@@ -24,12 +24,12 @@ ADDING = preset_settings()["adding"] | {
     "train.valid_every": 100,
 }
 CHRONO = {"model.gates.chrono": 750}
-ARMS: dict[tuple[str, str], tuple[dict[str, Any], int]] = {
-    ("jsb", "GRU"): (JSB | {"model.cell": "gru"}, 300_000),
-    ("jsb", "LSTM"): (JSB | {"model.cell": "lstm"}, 300_000),
-    ("adding", "GRU, chrono"): (ADDING | CHRONO | {"model.cell": "gru"}, 3500),
-    ("adding", "LSTM, chrono"): (ADDING | CHRONO | {"model.cell": "lstm"}, 3500),
-    ("adding", "GRU, update bias 1"): (ADDING | {"model.cell": "gru"}, 3500),
+ARMS: dict[str, tuple[dict[str, Any], int]] = {
+    "GRU": (JSB | {"model.cell": "gru"}, 300_000),
+    "LSTM": (JSB | {"model.cell": "lstm"}, 300_000),
+    "GRU, chrono": (ADDING | CHRONO | {"model.cell": "gru"}, 3500),
+    "LSTM, chrono": (ADDING | CHRONO | {"model.cell": "lstm"}, 3500),
+    "GRU, update bias 1": (ADDING | {"model.cell": "gru"}, 3500),
 }
 
 
@@ -46,28 +46,18 @@ def get_sweep() -> list[dict[str, Any]]:
 
 def main() -> None:
     """Trains and publishes."""
-    from arms import logarithmic, publish, scores, size, spread, steps_to_reach, train_arms, validation
+    from arms import publish, size, spread, steps_to_reach, table, train_arms
 
-    from gru_research.probes import plots
+    def columns(digits: int) -> dict[str, Any]:
+        losses = {f"{split.title()} loss": spread(f"{split}_loss", digits) for split in ("valid", "test")}
+        return {"Width (parameters)": size} | losses
 
-    tables: dict[str, list[dict[str, object]]] = {"jsb": [], "adding": []}
-    with plots.grid(1, 2, "A line for each seed") as (figure, (row,)):
-        panels = dict(zip(tables, row, strict=True))
-        for (task, name), points in train_arms(get_config(), get_sweep(), list(ARMS)).items():
-            for seed, losses in enumerate(map(validation, points)):
-                colour = f"C{len(tables[task])}"
-                panels[task].plot(list(losses), list(losses.values()), color=colour, label="_" if seed else name)
-            digits = 2 if task == "jsb" else 4
-            entry = {"JSB chorales" if task == "jsb" else "Adding at 750": name, "Width (parameters)": size(points)}
-            entry |= {f"{x.title()} loss": spread(scores(points, f"{x}_loss"), digits) for x in ("valid", "test")}
-            tables[task].append(entry | ({"Steps to 0.01": steps_to_reach(points, 0.01)} if task == "adding" else {}))
-        panels["jsb"].set(title="JSB chorales", xlabel="step", ylabel="validation loss, nats a step")
-        panels["adding"].axhline(1 / 6, color="grey", linestyle=":", label="without memory")
-        panels["adding"].set(title="Adding at length 750", xlabel="step", ylabel="validation error")
-        logarithmic(panels["adding"])
-        for axes in row:
-            axes.legend(loc="lower left")
-    publish(figure, *tables.values())
+    telling = ("data.task", "model.cell", "model.gates.chrono")
+    names = {name: {key: settings[key] for key in telling if key in settings} for name, (settings, _) in ARMS.items()}
+    study = train_arms(get_config(), get_sweep()).named(names)
+    jsb = table(study.where({"data.task": "jsb"}), "JSB chorales", columns(2))
+    adding = columns(4) | {"Steps to 0.01": steps_to_reach(0.01)}
+    publish(study.curve(), jsb, table(study.where({"data.task": "adding"}), "Adding at 750", adding))
 
 
 if __name__ == "__main__":

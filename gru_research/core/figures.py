@@ -5,7 +5,7 @@ import functools
 import io
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib import font_manager
@@ -25,6 +25,9 @@ _STYLE: Any = {
     # Publishers refuse the Type 3 fonts that matplotlib embeds by default.
     "pdf.fonttype": 42,
     "font.size": 9,
+    # With its height given, a title need not be placed by measuring everything else.
+    "axes.titley": 1.0,
+    "axes.titlesize": 10,
     "legend.fontsize": 8,
     "legend.edgecolor": "none",
     "axes.spines.top": False,
@@ -32,16 +35,43 @@ _STYLE: Any = {
 }
 
 
+_TITLE_HEIGHT = 0.4
+
+
+class Margins(NamedTuple):
+    """The room around each pair of axes, in inches."""
+
+    left: float = 0.75
+    right: float = 0.15
+    bottom: float = 0.5
+    top: float = 0.3
+
+
 @contextlib.contextmanager
-def grid(rows: int, columns: int, title: str, size: tuple[float, float] = (4.2, 3.0)) -> Iterator[tuple[Figure, Any]]:
-    """A figure and its `[rows, columns]` axes, each of `size` inches, to be drawn on inside the block."""
+def grid(
+    rows: int, columns: int, title: str, size: tuple[float, float] = (4.2, 3.0), margins: Margins | None = None
+) -> Iterator[tuple[Figure, Any]]:
+    """A figure and its `[rows, columns]` axes, each of `size` inches, to be drawn on inside the block.
+
+    Without `margins` the layout follows the labels, which doubles the time that drawing takes.
+    """
     if not rows or not columns:
         raise UserError("There are no layers to draw.")
-    width = max(size[0] * columns, 6 if title else 4.6)
+    width, height = max(size[0] * columns, 6 if title else 4.6), size[1] * rows + _TITLE_HEIGHT * bool(title)
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(width, size[1] * rows + 0.3 * bool(title)), layout="constrained")
+        figure = Figure(figsize=(width, height), layout=None if margins else "constrained")
         if title:
             figure.suptitle(title)
+        if margins:
+            across, down = margins.left + margins.right, margins.top + margins.bottom
+            figure.subplots_adjust(
+                left=margins.left / width,
+                right=1 - margins.right / width,
+                bottom=margins.bottom / height,
+                top=(size[1] * rows - margins.top) / height,
+                wspace=across / (width / columns - across),
+                hspace=down / (size[1] - down),
+            )
         yield figure, figure.subplots(rows, columns, squeeze=False)
 
 

@@ -28,7 +28,7 @@ STYLED = 2 * len(COLOURS)
 # On a "log10" axis the numbers are logarithms, and the ticks show their powers.
 Scale = Literal["linear", "log", "log10"]
 
-_MOST_SERIES, _MOST_ROWS, _COLUMNS = 100, 30, 3
+_MOST_SERIES, _MOST_ROWS, _MOST_BESIDE, _COLUMNS, _PANEL_WIDTH = 100, 30, 15, 3, 3.7
 # Lines are thinned to keep files small. The chart's data stay whole.
 _POINTS_IN_A_FIGURE, _FEWEST_POINTS, _MOST_POINTS = 4000, 20, 200
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
@@ -135,7 +135,7 @@ class Chart:
     def _panel_size(self, names: Mapping[str, str]) -> tuple[float, float]:
         rows = [list(panel.series)[:_MOST_ROWS] for panel in self.panels if panel.kind == "rows"]
         widest = max((len(names[label]) for each in rows for label in each), default=0)
-        return 3.7 + 0.06 * max(widest - 8, 0), max([2.9, *(0.9 + 0.17 * len(each) for each in rows)])
+        return _PANEL_WIDTH + 0.06 * max(widest - 8, 0), max([2.9, *(0.9 + 0.17 * len(each) for each in rows)])
 
     def _add_legend(self, figure: Figure, names: Mapping[str, str]) -> None:
         kinds = {label: panel.kind for panel in self.panels if panel.kind != "rows" for label in panel.series}
@@ -147,16 +147,19 @@ class Chart:
                 )
         for name in (name for panel in self.panels for name in panel.levels):
             entries[name] = Line2D([], [], color="grey", linestyle=":")
-        if entries:
-            width, height = figure.get_size_inches()
-            columns = int(np.clip(width / (0.6 + 0.062 * max(map(len, entries))), 1, len(entries)))
-            figure.set_size_inches(width, height + 0.18 * math.ceil(len(entries) / columns))
-            legend = figure.legend(
-                list(entries.values()), [""] * len(entries), loc="outside lower center", ncols=columns
-            )
-            # Set afterwards, since matplotlib would drop a label that starts with an underscore.
-            for text, name in zip(legend.get_texts(), entries, strict=True):
-                text.set_text(name)
+        if not entries:
+            return
+        (width, height), entry_width = figure.get_size_inches(), 0.6 + 0.06 * max(map(len, entries))
+        if len(self.panels) == 1 and kinds and len(entries) <= _MOST_BESIDE:
+            place, columns, size = "outside right upper", 1, (_PANEL_WIDTH + entry_width, height)
+        else:
+            place, columns = "outside lower center", int(np.clip(width / entry_width, 1, len(entries)))
+            size = width, height + 0.18 * math.ceil(len(entries) / columns)
+        figure.set_size_inches(size)
+        legend = figure.legend(list(entries.values()), [""] * len(entries), loc=place, ncols=columns)  # type: ignore[call-overload]
+        # Set afterwards, since matplotlib would drop a label that starts with an underscore.
+        for text, name in zip(legend.get_texts(), entries, strict=True):
+            text.set_text(name)
 
 
 def _style(rank: int, kind: str) -> dict[str, Any]:
@@ -180,9 +183,7 @@ def _draw(axes: Axes, panel: Panel, names: Mapping[str, str], points: int) -> No
             _draw_line(axes, panel.series[label], ranks[label], points)
     for level in panel.levels.values():
         (axes.axvline if panel.kind == "rows" else axes.axhline)(level, color="grey", linestyle=":")
-    axes.set(xlabel=panel.xlabel, ylabel=panel.ylabel)
-    # With its height given, a title need not be placed by measuring everything else.
-    axes.set_title(panel.title, y=1, fontsize=10)
+    axes.set(title=panel.title, xlabel=panel.xlabel, ylabel=panel.ylabel)
     axes.grid(color="#eeeeee")
     axes.set_axisbelow(True)
     _set_scale(axes, "x", panel.xscale, whole=panel.kind == "lines" and panel.xlabel in ("step", "lag", "rank"))

@@ -85,6 +85,10 @@ class Study:
 
     # Choosing runs.
 
+    def __add__(self, other: "Study") -> "Study":
+        """The runs of both. To compare two ways of probing the same runs, give each a name first."""
+        return Study(self.runs + other.runs, self._table_keys, tuple(dict.fromkeys(self._names + other._names)))
+
     def _check_keys(self, keys: Sequence[str]) -> None:
         known = {key for run in self.runs for key in run.settings}
         if wrong := [key for key in keys if key not in known]:
@@ -104,7 +108,6 @@ class Study:
     @checked
     def named(self, names: Mapping[str, Mapping[str, Any]]) -> Self:
         """The runs that have the settings of one of `names`, labelled by it. Of several, the most specific counts."""
-        self._check_keys([key for settings in names.values() for key in settings])
         by_size, runs = sorted(names, key=lambda name: -len(names[name])), []
         for run in self.runs:
             if name := next((name for name in by_size if run.has(names[name])), None):
