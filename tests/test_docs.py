@@ -27,7 +27,8 @@ def own_registry():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/cells.md", "docs/blocks.md", "docs/translation.md", "docs/tasks.md", "docs/optimizers.md"]
+    "page",
+    ["README.md", "docs/cells.md", "docs/blocks.md", "docs/translation.md", "docs/tasks.md", "docs/optimizers.md"],
 )
 def test_python_examples_run(page, toy_run, tmp_path, monkeypatch):
     for name in "ab":

@@ -151,7 +151,7 @@ def _layout(cell: Cell) -> Layout:
         resolved = [state.resolve(name, width, named) for name, state in zip(cell.state, declared, strict=True)]
         shapes, starts = zip(*resolved, strict=True)
         layout = trace(cell, input_size, width, shapes, starts)
-    cell.require("tap", (*dict(cell.edits.clamps), *cell.edits.cuts), layout.taps)
+    cell.require("tap", (*dict(cell.edits.clamps), *cell.edits.cuts), layout.taps + layout.nested_taps)
     cell.require("gate", dict(cell.edits.activations), layout.gates)
     return layout
 

@@ -43,7 +43,10 @@ class Layout:
         unreachable: Those that cannot, as behind a clamp. They are not created.
         reads_x: Whether the raw input can reach a state.
         products: For each call of `g.recur`, the names of its matrices.
-        taps: Names of all taps, in order.
+        nested: Those of `products`, by index, that it calls inside a loop, a branch or a `jit` of its own. Only plain
+            autodiff can follow them there.
+        taps: Names of the taps, in order.
+        nested_taps: Those left out of `taps` for that reason. They can be clamped, but not recorded.
         gates: Those taps whose activation can be replaced.
         sums: The input projection to which a recurrent product is added, where neither has any other use.
         affine_groups: The states by index, in groups that each depend only on themselves and on earlier groups. Each
@@ -59,7 +62,9 @@ class Layout:
     unreachable: frozenset[Entry]
     reads_x: bool
     products: tuple[tuple[str, ...], ...]
+    nested: frozenset[int]
     taps: tuple[str, ...]
+    nested_taps: tuple[str, ...]
     gates: tuple[str, ...]
     sums: dict[str, str]
     affine_groups: tuple[tuple[int, ...], ...] | None

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, get_opaque_trace_state, jaxpr_as_fun, jaxprs_in_params
 
 from gru_research.cells import analysis
 from gru_research.cells.gates import Gates, Init, Linear
@@ -92,6 +92,12 @@ class _Recorder:
         self.weights: dict[Entry, Weight] = {}
         self.products: list[tuple[str, ...]] = []
         self.taps: dict[str, bool] = {}
+        self.nested: set[Entry] = set()
+        self._level = get_opaque_trace_state()
+
+    def _note_nesting(self, *entries: Entry) -> None:
+        if get_opaque_trace_state() != self._level:
+            self.nested.update(entries)
 
     def _answer(self, entry: Entry, shape: Shape) -> Array:
         self.answers[entry] = jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -119,6 +125,7 @@ class _Recorder:
         self.products.append(names)
         inputs = operand.shape[1]
         entries = [self._note("recurrent", name, linear.matrix_shape(inputs), linear.init) for name in names]
+        self._note_nesting(*entries)
         # Only what depends on what matters here, so a whole matrix stands in for its blocks.
         return [operand @ self._answer(entry, (inputs, linear.width)) for entry in entries]
 
@@ -129,6 +136,7 @@ class _Recorder:
         if name in self.taps:
             raise UserError(f"the tap {name!r} is repeated")
         self.taps[name] = is_gate
+        self._note_nesting(("tap", name))
         return x
 
 
@@ -164,7 +172,8 @@ def trace(
     live |= {("bias", name) for kind, name in live if kind == "input"}
     if not any(kind in ("input", "x") for kind, _ in live):
         raise UserError("its new state does not depend on g.input or g.x")
-    products = (tuple(name for name in names if ("recurrent", name) in live) for names in seen.products)
+    calls = (tuple(name for name in names if ("recurrent", name) in live) for names in seen.products)
+    products = tuple(names for names in calls if names)
     return Layout(
         input_size=input_size,
         width=width,
@@ -173,8 +182,10 @@ def trace(
         weights={each: lasting(x, functools.partial(again, each)) for each, x in seen.weights.items() if each in live},
         unreachable=frozenset(seen.weights.keys() - live),
         reads_x=_RAW in live,
-        products=tuple(names for names in products if names),
-        taps=tuple(seen.taps),
+        products=products,
+        nested=frozenset(k for k, names in enumerate(products) if ("recurrent", names[0]) in seen.nested),
+        taps=tuple(name for name in seen.taps if ("tap", name) not in seen.nested),
+        nested_taps=tuple(name for name in seen.taps if ("tap", name) in seen.nested),
         gates=tuple(name for name, is_gate in seen.taps.items() if is_gate),
         sums=analysis.sums(step, entries),
         affine_groups=analysis.affine_groups(step),

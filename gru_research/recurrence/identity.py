@@ -14,7 +14,8 @@ from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.definition import Cell
 from gru_research.cells.parameters import init_cell
 from gru_research.core.fingerprints import Computation, Trace, Values, initial_values, noise, tracing
-from gru_research.recurrence.links import plain_product
+from gru_research.recurrence.links import plain_product, product_name
+from gru_research.recurrence.preparation import joined_gates
 from gru_research.recurrence.step import advance, by_row
 
 # One row for each size of activation, so that a clip at a large value shows in the samples too.
@@ -49,7 +50,8 @@ def _parts(cell: Cell, fill: Callable[..., Any]) -> list[Trace | Values]:
         def product(k: int, operand: Array) -> Array:
             return jnp.concatenate([plain_product(operand, matrices[name]) for name in layout.products[k]], axis=-1)
 
-        new, _ = advance(cell, state, [projected[name] for name in inputs], product, vectors, observe=observe)
+        nested = {product_name(k): joined_gates(matrices, layout.products[k], jnp.float32) for k in layout.nested}
+        new, _ = advance(cell, state, [projected[name] for name in inputs], product, vectors | nested, observe=observe)
         return new, taps
 
     def with_derivative(arguments: Any, cotangents: Any) -> Any:

@@ -103,7 +103,8 @@ def plain_product(operand: Float[Array, "B I"], matrix: Array) -> Array:
     return jnp.concatenate([head @ block for head, block in heads], axis=-1)
 
 
-def _product(width: int, matrix: Array, operand: Float[Array, "*T N H"]) -> list[Array]:
+def product_pieces(width: int, matrix: Array, operand: Float[Array, "*T N H"]) -> list[Array]:
+    """The product with joined matrices, in `pieces` of that `width`, or with heads one for each gate."""
     if matrix.ndim == 4:
         return block_product(operand, matrix)
     # A step makes one product. The gradient of all steps makes one for each piece, which spares joining them.
@@ -132,7 +133,9 @@ def deferrable(
     """The operations, weights and constants of `deferred_scan`. Each product comes in `pieces` of its width."""
     widths = dict.fromkeys(wiring.matrices, widths) if isinstance(widths, int) else widths
     weights: dict[str, Any] = {product_name(key): matrix for key, matrix in wiring.matrices.items()}
-    operations: dict[str, Operation] = {product_name(key): functools.partial(_product, widths[key]) for key in widths}
+    operations: dict[str, Operation] = {
+        product_name(key): functools.partial(product_pieces, widths[key]) for key in widths
+    }
     constants = {"vectors": wiring.vectors}
     if memory := wiring.memory:
         operations["context"], weights["context"], constants["mask"] = mix, memory.values, memory.mask

@@ -21,7 +21,7 @@ from gru_research.core.arrays import as_array, check_dtype
 from gru_research.core.errors import UserError
 from gru_research.core.noise import Dropout, is_off
 from gru_research.core.numerics import compute_dtype, matmul, platform
-from gru_research.recurrence.links import Widths, block_product, pieces
+from gru_research.recurrence.links import Widths, block_product, pieces, product_name
 from gru_research.recurrence.step import Controls, Loop
 
 # A masked step is computed, then dropped, and a NaN there would reach the gradient as 0 * NaN. So what the padding
@@ -47,7 +47,8 @@ def product_dtype(asked: DTypeLike | None, weights: Any) -> DTypeLike:
     return jnp.float64 if asked is None and in_float64 else compute_dtype(asked)
 
 
-def _joined(gates: dict[str, Array], names: Sequence[str], dtype: DTypeLike) -> Array:
+def joined_gates(gates: dict[str, Array], names: Sequence[str], dtype: DTypeLike) -> Array:
+    """The matrices `names` side by side, or with heads stacked."""
     has_heads = gates[names[0]].ndim == 3
     joined = (jnp.stack([gates[name] for name in names]) if has_heads else join(gates, names)).astype(dtype)
     # XLA's GPU backend would join the gates again for each use, and finish their gradient once for each gate.
@@ -66,7 +67,7 @@ def input_matrix(layout: Layout, params: CellParams, dtype: DTypeLike) -> Float[
     """One whole matrix that gives all of `Loop.projected`, for an input that is known only inside a loop."""
     whole = {name: block_diag(*x) if x.ndim == 3 else x for name, x in params["input"].items()}
     raw = {"": jnp.eye(layout.input_size)} if layout.reads_x else {}
-    return _joined(whole | raw, [*layout.inputs, *raw], dtype)
+    return joined_gates(whole | raw, [*layout.inputs, *raw], dtype)
 
 
 def project(inputs: Float[Array, "T B D"], matrix: Float[Array, "D P"], widths: Widths) -> Float[Array, "T B P"]:
@@ -83,7 +84,7 @@ def _projected(layout: Layout, params: CellParams, dtype: DTypeLike, inputs: Arr
         ]
     elif matrices:
         widths = layout.pieces[: len(layout.pieces) - layout.reads_x]
-        parts = [project(inputs, _joined(params["input"], layout.inputs, dtype), widths)]
+        parts = [project(inputs, joined_gates(params["input"], layout.inputs, dtype), widths)]
     else:
         parts = []
     return jnp.concatenate(parts + [inputs.astype(dtype)] * layout.reads_x, axis=-1)
@@ -91,9 +92,11 @@ def _projected(layout: Layout, params: CellParams, dtype: DTypeLike, inputs: Arr
 
 def loop_weights(layout: Layout, params: CellParams, dtype: DTypeLike) -> tuple[dict[int, Array], dict[str, Array]]:
     """The `recurrent` and `vectors` of a `Loop`."""
-    recurrent = {k: _joined(params["recurrent"], names, dtype) for k, names in enumerate(layout.products)}
+    recurrent = {k: joined_gates(params["recurrent"], names, dtype) for k, names in enumerate(layout.products)}
     vectors = {name: params["vector"][name][None] for name in layout.names("vector")}
-    return recurrent, vectors | {name: params["param"][name] for name in layout.names("param")}
+    vectors |= {name: params["param"][name] for name in layout.names("param")}
+    nested = {product_name(k): recurrent.pop(k) for k in layout.nested}
+    return recurrent, vectors | nested
 
 
 def horizontal_dropout(dropout: Dropout, layout: Layout, steps: int, rows: int) -> Controls:

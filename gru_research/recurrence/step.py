@@ -13,7 +13,17 @@ from gru_research.cells.definition import Cell
 from gru_research.cells.gates import Gates, Linear
 from gru_research.cells.state import Shape, States
 from gru_research.core.errors import UserError
-from gru_research.recurrence.links import Attended, Links, Memory, Widths, Wiring, cut, pieces
+from gru_research.recurrence.links import (
+    Attended,
+    Links,
+    Memory,
+    Widths,
+    Wiring,
+    cut,
+    pieces,
+    product_name,
+    product_pieces,
+)
 
 Observer = Callable[[str, Array, bool], Array]
 
@@ -67,7 +77,7 @@ class Loop(NamedTuple):
         projected: The input projections and the raw input, as in `Layout.input_widths`, in the compute type.
         recurrent: One joined matrix for each index of `cell.layout.products`, in the compute type. With heads
             it is `[gates, heads, inputs a head, outputs a head]`.
-        vectors: The learned vectors, each `[1, H]`, and the arrays of `g.param`.
+        vectors: The learned vectors, each `[1, H]`, the arrays of `g.param`, and the matrices of `Layout.nested`.
         initial: The states before the first step.
         controls: Masks, resets and dropout.
         memory: What the step attends to. The outputs are then `Attended`.
@@ -168,17 +178,24 @@ def advance(
             if controls.scale is not None:
                 operand = operand * controls.scale[:, : operand.shape[1]].astype(operand.dtype)
             index = layout.products.index(live)
-            results = dict(zip(live, cut([product(index, operand)], layout.product_widths(index)), strict=True))
+            if index in layout.nested:
+                parts = product_pieces(layout.width, vectors[product_name(index)], operand)
+            else:
+                parts = [product(index, operand)]
+            results = dict(zip(live, cut(parts, layout.product_widths(index)), strict=True))
         return [fetch(results, "recurrent", name, (rows, linear.width)) for name in names]
 
     def look_up(kind: str, name: str, shape: Shape, _: Any) -> Array:
         return fetch(vectors, kind, name, (1, *shape) if kind == "vector" else shape)
 
+    def watch(name: str, x: Array, is_gate: bool) -> Array:
+        return x if name in layout.nested_taps else observe(name, x, is_gate)
+
     old = state
     if (resets := controls.resets) is not None:
         pairs = zip(state, layout.starts, strict=True)
         old = tuple(jnp.where(by_row(resets, x), _start(start, dtype), x) for x, start in pairs)
-    new = tuple(x.astype(dtype) for x in cell(Gates(layout.width, read, project, multiply, look_up, observe), old))
+    new = tuple(x.astype(dtype) for x in cell(Gates(layout.width, read, project, multiply, look_up, watch), old))
     if controls.hold is not None:
         new = tuple(map(_held, controls.hold, old, new, layout.starts))
     if controls.mask is None:

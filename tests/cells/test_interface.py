@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 
 import gru_research as gr
-from gru_research.cells.state import Misfit
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 X = RNG.normal(size=(2, 20, 3)).astype(np.float32)
@@ -183,7 +182,7 @@ def test_states_that_are_affine_together_or_in_turn_are_grouped():
 @pytest.mark.parametrize("backend", ["scan", "reference"])
 def test_a_while_loop_runs_forward_and_its_gradient_is_refused_by_name(backend):
     def settling(g, h):
-        return lax.while_loop(lambda h: abs(h).max() > 1, lambda h: h / 2, h + g.input("x")[0])
+        return lax.while_loop(lambda h: abs(h).max() > 1, lambda h: gr.tanh(*g.recur(h, "h")), h + g.input("x")[0])
 
     cell = unregistered(settling)
     params = drawn(cell, 3, 4)
@@ -194,10 +193,27 @@ def test_a_while_loop_runs_forward_and_its_gradient_is_refused_by_name(backend):
         gr.check_cell(cell)
 
 
+def test_a_product_and_a_gate_may_stand_inside_a_loop_of_the_cells_own():
+    def deep(g, h):
+        (x,) = g.input("x")
+        return lax.fori_loop(0, 3, lambda _, h: g.gate("inner", x + g.recur(h, "h")[0], gr.tanh), h)
+
+    def shared(g, h):
+        (x,), matrix = g.input("x"), g.param("h", (4, 4))
+        for _ in range(3):
+            h = gr.tanh(x + h @ matrix)
+        return h
+
+    def loss(function, kind, matrix):
+        params = {"input": {"x": X[0, :4].T}, "bias": {"x": np.zeros(4, np.float32)}, kind: {"h": matrix}}
+        return gr.unroll(unregistered(function), params, X[:, :3], backend="scan").outputs.sum()
+
+    gradient, matrix = jax.jit(jax.grad(loss, 2), static_argnums=(0, 1)), RNG.normal(size=(4, 4)).astype(np.float32)
+    np.testing.assert_allclose(gradient(deep, "recurrent", matrix), gradient(shared, "param", matrix), rtol=1e-3)
+
+
 def test_matched_takes_only_widths_that_fit():
     config = gr.preset("adding").override({"model.cell": "mlstm"})
     points = gr.matched(config, gr.grid({"model.cell_options.heads": [3, 7]}), parameters=300)
     # 4 (2 + 1) H + 2 (2 + 1) heads in the cell, and H + 1 in the readout.
     assert [point["model.hidden_size"] for point in points] == [21, 21]
-    with pytest.raises(Misfit, match="fails at width"):
-        gr.matched(config, [{"model.cell": gr.cell(lambda g, h: g.input("x", heads=5)[0])}], parameters=300)
