@@ -10,6 +10,7 @@ Time:     about 30 minutes
 Result:   `docs/results/large_vocabulary-DEVICE.md`, which this writes; docs/vocabulary.md reads it.
 """
 
+import itertools
 import os
 import re
 import time
@@ -29,6 +30,7 @@ from gru_research.data.vocabulary import SPECIALS
 from gru_research.evaluation.bleu import corpus_bleu
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/large_vocabulary", "Where the text and the runs are kept.")
+_PARTITIONS = flags.DEFINE_bool("partitions", False, "Only compare ways to train on partitions, on the short slice.")
 
 
 class Size(NamedTuple):
@@ -91,7 +93,7 @@ def decode(workdir: Path, config: Config, shortlist: tuple[int, int] | None = No
     sources, references = read_parallel([config.data.test_source, config.data.test_target])
     for _ in range(2):
         start = time.perf_counter()
-        translations = translator.translate(sources, shortlist=shortlist)
+        translations = translator.translate(sources, shortlist=shortlist, split_sentences=False)
     seconds, words = time.perf_counter() - start, " ".join(translations).split()
     row = {
         "Words": f"{len(translator.target_vocabulary):,}",
@@ -135,12 +137,32 @@ def compare(size: Size, only: Sequence[str] = ()) -> str:
     )
 
 
+def compare_partitions(size: Size) -> str:
+    """The table of the correction's effect, alone and beside other settings."""
+    base, rows = base_config(size).override({"output.kind": "partitioned", "decode.dictionary": False}), []
+    others = {
+        "none": {},
+        "grouped": {"output.group_by_vocabulary": True},
+        "tied and smoothed": {"model.tie_embeddings": True, "output.label_smoothing": 0.1},
+    }
+    for (name, settings), corrected in itertools.product(others.items(), (True, False)):
+        workdir = Path(_WORKDIR.value, size.name, f"partitions_{name.split()[0]}_{corrected}")
+        results = train(base.override(settings | {"output.correct_partitions": corrected}), workdir)
+        scores = {"Exact perplexity": results["test_perplexity"], "BLEU": results["test_bleu"]}
+        rows.append({"Other settings": name, "Corrected": "yes" if corrected else "no", **scores})
+    return measure.markdown_table(rows)
+
+
 def main(_: Sequence[str]) -> None:
     """Runs what suits this device."""
     prepare()
     logging.set_verbosity(logging.WARNING)
+    tiny = Size("tiny", 2, 1000, _model(16, 16, 4) | {"data.buckets": 1}, 8)
+    if _PARTITIONS.value:
+        print(compare_partitions(tiny if measure.SMALL else SHORT))
+        return
     if measure.SMALL:
-        parts = {"A tiny slice": compare(Size("tiny", 2, 1000, _model(16, 16, 4) | {"data.buckets": 1}, 8))}
+        parts = {"A tiny slice": compare(tiny)}
     elif jax.default_backend() == "cpu":
         parts = {
             f"Every method, on English sentences of up to {SHORT.longest} words": compare(SHORT),

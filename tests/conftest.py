@@ -67,6 +67,12 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
+def cases():
+    """The folder of small files as people have them."""
+    return Path(__file__).with_name("cases")
+
+
+@pytest.fixture(scope="session")
 def toy_settings(tmp_path_factory):
     """A model that learns in seconds to turn `s3 s7 s1` into `t3 t7 t1`. Tests that use it share compiled programs."""
     folder, rng, settings = tmp_path_factory.mktemp("toy"), random.Random(0), {}

@@ -14,9 +14,11 @@ from absl import flags as absl_flags
 import gru_research
 from gru_research.core.errors import UserError
 from gru_research.core.output import text_output
-from gru_research.core.text import STDIO, display_name, read_parallel
+from gru_research.core.text import BOUNDARY, STDIO
 from gru_research.evaluation.inputs import MOST_CHARACTERS, MOST_LINES, check_lines, check_paths
 from gru_research.evaluation.spreadsheet import as_text
+from gru_research.formats.headings import Side
+from gru_research.formats.lines import file_of, line_up, read_text
 
 WEAK_SCORE = 5.0  # Unrelated documents, aligned by their lengths alone, have a median near 3.
 
@@ -59,21 +61,33 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     _check_flags(flags)
     paths = [flags.source, flags.target, *filter(None, [flags.translation])]
     check_paths(paths)
-    texts: dict[str, list[str]] = {}
-    for parallel in [paths] if flags.mode == "clean" else [paths[::2], paths[1:2]]:
-        texts.update(zip(parallel, read_parallel(parallel, flags.encoding), strict=True))
-    for path, lines in texts.items():
-        check_lines(path, lines, MOST_CHARACTERS)
-        if len(lines) > (most := MOST_LINES[flags.mode]):
-            raise UserError(f"{display_name(path)} has {len(lines):,} lines; --mode={flags.mode} takes {most:,}.")
-    with text_output(flags.output, [*paths, *filter(None, [flags.cells])]) as output:
-        source, target = texts[flags.source], texts[flags.target]
+    source, target, *given = _read(flags)
+    with text_output(flags.output, [*map(file_of, paths), *filter(None, [flags.cells])]) as output:
         if flags.workdir:
             translation = gru_research.load(flags.workdir, cells=flags.cells).translate(source, beam_size=1)
         else:
-            translation = texts[flags.translation]
+            (translation,) = given
         rows = (_verdicts if flags.mode == "clean" else _beads)(flags, source, translation, target)
         output.writelines(f"{row}\n" for row in rows)
+
+
+def _read(flags: absl_flags.FlagValues) -> list[list[str]]:
+    """The lines of the source, of the target, and of the translation if that is given."""
+    source, target = (
+        read_text(flags.source, "source", flags.encoding),
+        read_text(flags.target, "target", flags.encoding),
+    )
+    side: Side = "source" if flags.translation == flags.source else "hypothesis"
+    given = [read_text(flags.translation, side, flags.encoding)] if flags.translation else []
+    if flags.mode == "clean":
+        source, target, *given = line_up([source, target, *given])
+    else:
+        (source, *given), (target,) = line_up([source, *given]), line_up([target])
+    for text in (source, target, *given):
+        check_lines(text.name, text.lines, MOST_CHARACTERS)
+        if len(text.lines) > (most := MOST_LINES[flags.mode]):
+            raise UserError(f"{text.name} has {len(text.lines):,} lines; --mode={flags.mode} takes {most:,}.")
+    return [text.lines for text in (source, target, *given)]
 
 
 def _check_flags(flags: absl_flags.FlagValues) -> None:
@@ -99,7 +113,10 @@ def _beads(flags: absl_flags.FlagValues, source: list[str], translation: list[st
     else:
         beads = match(source, translation, target, flags.scorer, flags.threshold)
     scores = [bead.score for bead in beads if bead.score is not None]
-    alone = sum(not bead.target for bead in beads), sum(not bead.source for bead in beads)
+    alone = (
+        sum(source[bead.source[0]] != BOUNDARY for bead in beads if not bead.target),
+        sum(target[bead.target[0]] != BOUNDARY for bead in beads if not bead.source),
+    )
     print("{} pairs; {} source and {} target lines have no partner.".format(len(scores), *alone), file=sys.stderr)
     if flags.scorer == "likelihood" and len(scores) >= 20 and statistics.median(scores) < WEAK_SCORE:
         print("Most pairs have little to support them. Check the files, their order and --mode.", file=sys.stderr)
@@ -121,7 +138,7 @@ def _verdicts(
     print(f"{sum(verdict.suspect for verdict in verdicts)} of {len(verdicts)} pairs are suspect.", file=sys.stderr)
     for line, (score, suspect) in enumerate(verdicts):
         label, bead = "suspect" if suspect else "good", Bead((line,), (line,))
-        if flags.keep not in ("all", label):
+        if flags.keep not in ("all", label) or source[line] == target[line] == BOUNDARY:
             continue
         if flags.format == "tsv":
             yield _row(source[line], target[line], score, bead, label)

@@ -16,9 +16,10 @@ from absl import flags as absl_flags
 
 from gru_research.core.errors import UserError
 from gru_research.core.output import is_stream, text_output
-from gru_research.core.text import STDIO, read_parallel
+from gru_research.core.text import STDIO
 from gru_research.evaluation.inputs import check_lines, check_paths
 from gru_research.evaluation.spreadsheet import MOST_CELL_CHARACTERS
+from gru_research.formats.lines import file_of, line_up, read_text
 
 
 def define(flags: absl_flags.FlagValues) -> None:
@@ -48,14 +49,19 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
     paths = [*flags.hypotheses, *shown.values()]
     inputs = [*paths, *(flags.sheets or [])]
     check_paths(inputs)
-    texts = read_parallel(paths, flags.encoding)
-    for path, lines in zip(paths, texts, strict=True):
-        check_lines(path, lines, MOST_CELL_CHARACTERS)
-    first, second, *context = texts
+    systems = [read_text(path, "hypothesis", flags.encoding) for path in flags.hypotheses]
+    beside = [
+        read_text(path, "source" if name == "source" else "target", flags.encoding) for name, path in shown.items()
+    ]
+    # The ids of a sheet come from all the systems' lines, so none is left out for the lack of a reference.
+    texts = line_up([*systems, *beside])
+    for text in texts:
+        check_lines(text.name, text.lines, MOST_CELL_CHARACTERS)
+    first, second, *context = (text.lines for text in texts)
 
     from gru_research.evaluation.judging import read_sheets, write_sheet
 
-    with text_output(flags.output, inputs) as output:
+    with text_output(flags.output, map(file_of, inputs)) as output:
         if flags.sheets:
             result = read_sheets(flags.sheets, first, second, flags.sheet_encoding or flags.encoding)
             summary = {"systems": flags.hypotheses, **dataclasses.asdict(result)}

@@ -14,7 +14,7 @@ from absl import flags as absl_flags
 
 from gru_research.cli import options, repeats
 from gru_research.core.errors import UserError
-from gru_research.core.text import read_parallel
+from gru_research.formats.lines import line_up, read_text
 
 
 def define(flags: absl_flags.FlagValues) -> None:
@@ -61,7 +61,8 @@ def _choices(flags: absl_flags.FlagValues) -> dict[str, Any]:
             raise UserError(f"--jacobian_steps takes whole numbers, not {','.join(flags.jacobian_steps)!r}.")
         chosen["jacobian_steps"] = list(map(int, flags.jacobian_steps))
     if flags.source:
-        chosen["pairs"] = list(zip(*read_parallel([flags.source, flags.target], flags.encoding), strict=True))
+        sides = read_text(flags.source, "source", flags.encoding), read_text(flags.target, "target", flags.encoding)
+        chosen["pairs"] = list(zip(*(text.lines for text in line_up(sides)), strict=True))
     return {name: value for name, value in chosen.items() if value is not None}
 
 

@@ -6,16 +6,19 @@ Each further system is tested against the first by a paired bootstrap.
 """
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from absl import flags as absl_flags
 
 from gru_research.core.errors import UserError
 from gru_research.core.output import text_output
-from gru_research.core.text import STDIO, read_parallel
+from gru_research.core.text import BOUNDARY, STDIO
 from gru_research.evaluation.inputs import check_lines, check_paths
+from gru_research.evaluation.marks import REMOVED, Marks, to_score
+from gru_research.formats.lines import Text, file_of, line_up, read_text
 
 METRICS = {"bleu": "BLEU", "chrf": "chrF"}
 
@@ -28,6 +31,12 @@ def define(flags: absl_flags.FlagValues) -> None:
         None,
         "A sacreBLEU tokeniser: 13a, zh, char, intl, none, ja-mecab and others. By default it suits the references.",
         flag_values=flags,
+    )
+    absl_flags.DEFINE_integer(
+        "num_refs", 1, "How many references each line joins with tabs.", lower_bound=1, flag_values=flags
+    )
+    absl_flags.DEFINE_enum(
+        "marks", "refuse", get_args(Marks), "For text with subword marks such as @@, or with tags.", flag_values=flags
     )
     absl_flags.DEFINE_string("source", None, "The source sentences; adds BLEU by their length.", flag_values=flags)
     absl_flags.DEFINE_bool("sentences", False, "Score each sentence too.", flag_values=flags)
@@ -46,11 +55,9 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
         raise UserError("score needs --hypotheses=FILE and --references=FILE.")
     paths = [*flags.hypotheses, *flags.references, *filter(None, [flags.source])]
     check_paths(paths)
-    texts = dict(zip(paths, read_parallel(paths, flags.encoding), strict=True))
-    for path in flags.references:
-        check_lines(path, texts[path])
-    with text_output(flags.output, paths) as output:
-        results = _results(flags, texts)
+    systems, references, source = _read(flags)
+    with text_output(flags.output, map(file_of, paths)) as output:
+        results = _results(flags, systems, references, source)
         if flags.json:
             json.dump(results[0] if len(results) == 1 else {"systems": results}, output, indent=2, ensure_ascii=False)
             output.write("\n")
@@ -58,10 +65,32 @@ def run(flags: absl_flags.FlagValues, arguments: Sequence[str]) -> None:
             output.writelines(f"{line}\n" for line in _report(results))
 
 
-def _results(flags: absl_flags.FlagValues, texts: dict[str, list[str]]) -> list[dict[str, Any]]:
+def _read(flags: absl_flags.FlagValues) -> tuple[list[Sequence[str]], list[Sequence[str]], Sequence[str]]:
+    """The lines of each system, of each reference and of the source, if that is given."""
+    systems = [read_text(path, "hypothesis", flags.encoding, joined=1) for path in flags.hypotheses]
+    references = [read_text(path, "target", flags.encoding, joined=flags.num_refs) for path in flags.references]
+    source = [read_text(flags.source, "source", flags.encoding)] if flags.source else []
+    texts = line_up([*systems, *references, *source], references[0])
+    systems, references = texts[: len(systems)], texts[len(systems) : len(systems) + len(references)]
+    is_sentence = [line != BOUNDARY for line in references[0].lines]
+
+    def scored(texts: list[Text]) -> list[Sequence[str]]:
+        versions = (
+            (text.name, list(itertools.compress(lines, is_sentence))) for text in texts for lines in text.versions
+        )
+        return [to_score(lines, name, flags.marks) for name, lines in versions]
+
+    for text in references:
+        for lines in text.versions:
+            check_lines(text.name, lines)
+    return scored(systems), scored(references), list(itertools.compress(texts[-1].lines, is_sentence)) if source else []
+
+
+def _results(
+    flags: absl_flags.FlagValues, systems: list[Sequence[str]], references: list[Sequence[str]], source: Sequence[str]
+) -> list[dict[str, Any]]:
     from gru_research.evaluation.comparison import Comparison
 
-    systems, references = ([texts[path] for path in paths] for paths in (flags.hypotheses, flags.references))
     results: list[dict[str, Any]] = [{"system": path} for path in flags.hypotheses]
     if flags.retrieval:
         from gru_research.evaluation.retrieval import retrieval
@@ -73,12 +102,13 @@ def _results(flags: absl_flags.FlagValues, texts: dict[str, list[str]]) -> list[
         for result, estimate in zip(results, comparison.estimates(name), strict=True):
             parts = dataclasses.asdict(estimate)
             result[name] = parts.pop("score")
+            parts["signature"] += REMOVED if flags.marks == "remove" else ""
             result.update({f"{name}_{part}": value for part, value in parts.items()})
     for system, result in enumerate(results):
         bleu = dataclasses.asdict(comparison.bleu(system))
         result.update({part: value for part, value in bleu.items() if part not in ("score", "signature")})
         if flags.source:
-            result["by_length"] = list(map(dataclasses.asdict, comparison.by_length(system, texts[flags.source])))
+            result["by_length"] = list(map(dataclasses.asdict, comparison.by_length(system, source)))
         if flags.sentences:
             result["sentences"] = {name: comparison.by_sentence(name, system) for name in METRICS}
     return results

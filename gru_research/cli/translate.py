@@ -1,4 +1,4 @@
-"""Translates one sentence a line, from standard input to standard output unless told otherwise.
+"""Translates line by line, from standard input to standard output unless told otherwise.
 
 gru-research translate --workdir=runs/a < source.txt
 gru-research translate --workdir=runs/a,runs/b --input=source.txt --output=ensemble.txt
@@ -16,7 +16,8 @@ from absl import flags as absl_flags
 from gru_research.cli import options
 from gru_research.core.errors import UserError
 from gru_research.core.output import text_output
-from gru_research.core.text import STDIO, raw_lines, read_parallel
+from gru_research.core.text import STDIO
+from gru_research.formats.lines import Text, file_of, line_up, read_text
 
 _log = logging.getLogger(__name__)
 _CHUNK_LINES = 4096
@@ -34,6 +35,9 @@ def define(flags: absl_flags.FlagValues) -> None:
     absl_flags.DEFINE_integer("batch_size", None, "Most sentences searched at once. Default: the run's.", **on)
     absl_flags.DEFINE_float("length_penalty", None, "Scores are divided by the length to this power.", **on)
     absl_flags.DEFINE_integer("n_best", 1, "Above 1, print N lines an input: index (from 0) TAB score TAB text.", **on)
+    absl_flags.DEFINE_bool(
+        "split_sentences", None, "Translate a line's sentences apart. Default: unless trained on paragraphs.", **on
+    )
     absl_flags.DEFINE_enum("parameters", "best", ["best", "last", "averaged"], "Which of the run's to use.", **on)
     absl_flags.DEFINE_list("shortlist", None, "K,K': the K commonest words and K' translations a source word.", **on)
     absl_flags.DEFINE_string(
@@ -62,7 +66,7 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> None:
     if flags.coverage and (shortlist is None or flags.input == STDIO):
         raise UserError("--coverage needs --shortlist and --input.")
     workdirs = [each for given in flags.workdir for each in ([given] if os.path.isdir(given) else given.split(","))]
-    inputs = filter(None, (flags.input, flags.coverage, flags.dictionary, flags.cells))
+    inputs = map(file_of, filter(None, (flags.input, flags.coverage, flags.dictionary, flags.cells)))
     with text_output(flags.output, inputs) as output:
         from gru_research.training.loading import load
 
@@ -76,26 +80,28 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> None:
             encoding=flags.encoding,
             mesh_vocab=flags.mesh_vocab,
         )
-        names = ("beam_size", "batch_size", "length_penalty", "replace_unknown")
+        names = ("beam_size", "batch_size", "length_penalty", "replace_unknown", "split_sentences")
         search: dict[str, Any] = {name: flags[name].value for name in names} | {"shortlist": shortlist}
         # Bad options, and a bad line anywhere in a file, are refused before anything is translated.
         translator.n_best([], flags.n_best, **search)
-        if flags.input != STDIO and os.path.isfile(flags.input):
-            for number, line in enumerate(raw_lines(flags.input, flags.encoding), 1):
-                translator.tokenize([line], number)
+        if flags.input != STDIO and os.path.isfile(file_of(flags.input)):
+            for number, line in enumerate(translator.read(flags.input, flags.encoding), 1):
+                translator.segments([line], number, flags.split_sentences)
         if shortlist and flags.coverage:
-            sentences, references = read_parallel([flags.input, flags.coverage], flags.encoding)
+            source = Text(flags.input, [list(translator.read(flags.input, flags.encoding))])
+            texts = line_up([source, read_text(flags.coverage, "target", flags.encoding)])
+            sentences, references = (text.lines for text in texts)
             _log.info(f"The lists cover {translator.coverage(sentences, references, shortlist):.2%} of the references.")
 
         done = 0
-        for chunk in _chunks(raw_lines(flags.input, flags.encoding)):
+        for chunk in _chunks(translator.read(flags.input, flags.encoding)):
             for index, found in enumerate(translator.n_best(chunk, flags.n_best, first_line=done + 1, **search), done):
                 for text, score in found:
                     print(f"{index}\t{score:.4f}\t{text}" if flags.n_best > 1 else text, file=output)
             output.flush()
             done += len(chunk)
     if translator.unfinished:
-        _log.warning(f"{translator.unfinished:,} of {done:,} translations had not ended at the length limit.")
+        _log.warning(f"{translator.unfinished:,} translations in {done:,} lines had not ended at the length limit.")
 
 
 def _chunks(lines: Iterator[str]) -> Iterator[list[str]]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,19 +53,32 @@ def place(tree: Any, mesh: Mesh, specs: Any) -> Any:
     return jax.tree.map(send, jax.tree.broadcast(specs, tree), tree)
 
 
+class Whole(NamedTuple):
+    """A `value` in a batch that belongs to no row. Every device gets all of it."""
+
+    value: Any
+
+
+def _is_whole(x: Any) -> bool:
+    return isinstance(x, Whole)
+
+
 def rows_of(batch: Any) -> int:
     """The first axis of a batch's largest array."""
-    shape = max(map(np.shape, jax.tree.leaves(batch)), key=math.prod)
+    shape = max((np.shape(x) for x in jax.tree.leaves(batch, _is_whole) if not _is_whole(x)), key=math.prod)
     return shape[0] if shape else 1
 
 
 def batch_specs(batch: Any, mesh: Mesh) -> Any:
     """Splits a batch's rows over the `data` axis, if they divide. Arrays without those rows stay whole."""
     rows = rows_of(batch)
-    divides = rows % mesh.shape[DATA] == 0
-    return jax.tree.map(
-        lambda x: PartitionSpec(DATA) if divides and np.shape(x)[:1] == (rows,) else PartitionSpec(), batch
-    )
+
+    def spec(x: Any) -> Any:
+        if _is_whole(x):
+            return Whole(PartitionSpec())
+        return PartitionSpec(DATA) if rows % mesh.shape[DATA] == 0 and np.shape(x)[:1] == (rows,) else PartitionSpec()
+
+    return jax.tree.map(spec, batch, is_leaf=_is_whole)
 
 
 def pad_rows(batch: Any, mesh: Mesh) -> Any:

@@ -1,5 +1,6 @@
 """Where `--output` goes: to a stream, or to a file that appears whole and replaces nothing of value."""
 
+import bz2
 import contextlib
 import functools
 import gzip
@@ -21,6 +22,7 @@ _COMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     # Without a name and a time in the header, equal texts give equal files.
     ".gz": lambda file: gzip.GzipFile("", "wb", fileobj=file, mtime=0),
     ".xz": functools.partial(lzma.LZMAFile, mode="wb"),
+    ".bz2": functools.partial(bz2.BZ2File, mode="wb"),
 }
 _DESCRIPTOR = re.compile(r"(?:/dev|/proc/(?P<process>\d+)(?:/task/\d+)?)/fd/(?P<number>\d+)")
 _MOST_LINKS = 40  # Linux's limit.
@@ -30,7 +32,7 @@ _UNFINISHED_PREFIX = ".gru_research-output-"
 
 @contextlib.contextmanager
 def text_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator[IO[str]]:
-    """A UTF-8 stream to standard output (`"-"`) or to a file, which may be `.gz` or `.xz` but not one of `inputs`."""
+    """A UTF-8 stream to standard output (`"-"`) or to a file, which may be compressed but not one of `inputs`."""
     if path == STDIO:
         yield sys.stdout
         return

@@ -1,24 +1,28 @@
 """The one place where users' text files are read. Only a line feed ends a line."""
 
+import bz2
 import codecs
+import collections
 import contextlib
 import gzip
 import io
+import itertools
 import lzma
 import os
 import sys
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from gru_research.core.errors import UserError
 
 PathLike = str | os.PathLike[str]
 STDIO = "-"
+BOUNDARY = "<p>"  # hunalign's line between paragraphs.
 MAX_LINE_CHARACTERS = 1_000_000
 
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 COMPRESSED = tuple(_OPENERS)
 
 # Bytes that do not decode become NUL, which no text holds, so the error can name their line.
@@ -41,7 +45,7 @@ def display_name(path: PathLike) -> str:
 
 
 def raw_lines(path: PathLike, encoding: str = "utf-8", *, only_returns: bool = False) -> Iterator[str]:
-    """Streams the lines of a plain, `.gz` or `.xz` file, or of `"-"`, less their endings and a byte-order mark.
+    """Streams the lines of a plain or compressed file, or of `"-"`, less their endings and a byte-order mark.
 
     A file whose lines all end in a lone carriage return is refused, unless the caller splits it (`only_returns`).
     """
@@ -81,7 +85,7 @@ def _checked_reads(
     name, number = display_name(path), 1
     advice = f"is not {encoding} text. Name the file's encoding with --encoding, such as gbk or utf-16"
     try:
-        with _open(path, encoding) as file:
+        with reading(path), _open(path, encoding) as file:
             while text := read(file):
                 if number == 1 and "\n" not in text and text.count("\r") > 1 and text[-1] == "\r" and not only_returns:
                     raise UserError(f"{name} ends its lines with carriage returns alone. Save it with LF or CRLF.")
@@ -94,12 +98,19 @@ def _checked_reads(
         raise UserError(f"{name}, line {number} {advice} ({error}).") from error
     except LookupError as error:
         raise UserError(f"--encoding={encoding} is not a text encoding.") from error
+
+
+@contextlib.contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Explains a file that is missing, or whose compression is damaged."""
+    try:
+        yield
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise UserError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
+        raise UserError(f"Cannot read {display_name(path)}: {getattr(error, 'strerror', None) or error}.") from error
 
 
 def open_binary(path: PathLike) -> IO[bytes]:
-    """The bytes of a plain, `.gz` or `.xz` file, or of `"-"`, decompressed."""
+    """The bytes of a plain or compressed file, or of `"-"`, decompressed."""
     if path == STDIO:
         return open(sys.stdin.fileno(), "rb", closefd=False)
     return _OPENERS.get(os.path.splitext(path)[1].lower(), open)(os.path.expanduser(path), "rb")
@@ -117,14 +128,31 @@ def read_lines(path: PathLike, encoding: str = "utf-8") -> list[str]:
 
 
 def read_parallel(paths: Sequence[PathLike], encoding: str = "utf-8") -> list[list[str]]:
-    """Line-aligned files, cleaned. Blank lines at the end of a file count only where another file has text."""
-    files = [read_lines(path, encoding) for path in paths]
-    used = [next((n for n in range(len(lines), 0, -1) if lines[n - 1]), 0) for lines in files]
-    length = max(used)
-    for path, lines in zip(paths, files, strict=True):
-        if len(lines) < length:
-            raise UserError(
-                f"{display_name(paths[used.index(length)])} has {length} lines but {display_name(path)} has "
-                f"{len(lines)}. Line-aligned files must have the same number of lines."
-            )
-    return [lines[:length] for lines in files]
+    """Line-aligned files, cleaned."""
+    return equally_long(list(map(display_name, paths)), [read_lines(path, encoding) for path in paths])
+
+
+def equally_long(names: Sequence[str], files: Sequence[Sequence[str]]) -> list[list[str]]:
+    """The lines of each file that `side_by_side` gives."""
+    length = sum(1 for _ in side_by_side(names, files))
+    return [list(lines[:length]) for lines in files]
+
+
+def side_by_side(names: Sequence[str], files: Sequence[Iterable[str]]) -> Iterator[Any]:
+    """Streams line-aligned files as tuples. Blank lines at the end of a file count only where another has text."""
+    rows, blank = enumerate(itertools.zip_longest(*files), 1), 0
+    for number, row in rows:
+        if None in row:
+            shortest = f"{names[row.index(None)]} has {number - 1}"
+            with_text = (found for found in itertools.chain([(number, row)], rows) if any(found[1]))
+            for last, row in collections.deque(with_text, maxlen=1):
+                longest = f"{next(itertools.compress(names, row))} has {last} lines"
+                raise UserError(f"{longest} but {shortest}. Line-aligned files must have the same number of lines.")
+            return
+        if not any(row):
+            blank += 1
+            continue
+        if blank:
+            yield from [("",) * len(files)] * blank
+            blank = 0
+        yield row

@@ -16,7 +16,7 @@ from gru_research.core.errors import UserError
 from gru_research.core.files import cache_directory
 from gru_research.core.logs import keeping_root_logger
 from gru_research.core.text import clean
-from gru_research.data.pairs import TextPairs
+from gru_research.data.pairs import Pair
 
 # What data sets call each of our splits. The first name that a set has is taken.
 _SPLITS = {"train": ("train",), "valid": ("validation", "valid", "val", "dev"), "test": ("test",)}
@@ -29,7 +29,7 @@ _TENSORFLOW_PACKAGES = ("tensorflow", "numpy<2.6")
 
 
 @keeping_root_logger()
-def read_dataset(name: str, choose: Callable[[tuple[str, ...]], tuple[str, str]]) -> dict[str, TextPairs]:
+def read_dataset(name: str, choose: Callable[[tuple[str, ...]], tuple[str, str]]) -> dict[str, Iterator[Pair]]:
     """The splits of the data set `name`, in the two languages that `choose` picks from those it has."""
     # TFDS would look for an unknown or namespaced name in Google Cloud Storage.
     known = tfds.list_builders(with_community_datasets=False)
@@ -127,15 +127,11 @@ def _our_splits(name: str, offered: list[str]) -> dict[str, str]:
     return splits
 
 
-def _pairs(records: Any, fields: tuple[str, str]) -> TextPairs:
-    sources, targets = [], []
+def _pairs(records: Any, fields: tuple[str, str]) -> Iterator[Pair]:
     for record in records:
         texts = record
         for value in record.values():
             if isinstance(value, dict) and "language" in value:  # Each example has languages of its own.
                 texts = dict(zip(map(bytes.decode, value["language"]), value["translation"], strict=True))
         if all(field in texts for field in fields):
-            source, target = (clean(texts[field].decode()) for field in fields)
-            sources.append(source)
-            targets.append(target)
-    return TextPairs(sources, targets)
+            yield clean(texts[fields[0]].decode()), clean(texts[fields[1]].decode())

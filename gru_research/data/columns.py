@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 from gru_research.core.errors import UserError, unknown
 from gru_research.core.text import PathLike, clean
 from gru_research.data.config import DataConfig
-from gru_research.data.tables import Row
+from gru_research.formats.rows import Row
 
 # The first of each are the surest: beside a `text`, a `source` says where that came from.
 TEXT_NAMES = (

@@ -17,7 +17,7 @@ def _reads_text(data: "DataConfig") -> bool:
 
 
 def _reads_table(data: "DataConfig") -> bool:
-    return bool(data.train_tsv or data.valid_tsv or data.test_tsv or (data.train_file and _reads_text(data)))
+    return _reads_text(data) and any(key.endswith(("_tsv", "_file")) for key in data.files)
 
 
 def _lacks_a_split(data: "DataConfig") -> bool:
@@ -26,7 +26,8 @@ def _lacks_a_split(data: "DataConfig") -> bool:
     return {key.partition("_")[0] for key in data.files} != {"train", "valid", "test"}
 
 
-_NAMED_CORPUS = Needs("no training files", lambda c: not (c.data.train_source or c.data.train_tsv))
+_NAMED_CORPUS = Needs("no training files", lambda c: not (c.data.train_source or c.data.train_tsv or c.data.train_file))
+_LANGUAGES = Needs("a named corpus, or a table to read", lambda c: not c.data.train_source or _reads_table(c.data))
 _TEXT = Needs("text, not an .npz", lambda c: _reads_text(c.data))
 _TABLE = Needs("a table to read", lambda c: _reads_table(c.data))
 _MISSING_SPLIT = Needs("no validation set, or no test set", lambda c: _lacks_a_split(c.data))
@@ -65,35 +66,39 @@ class DataConfig(Settings):
     test_file: str = _path("The test set.", "files")
 
     corpus: str = _of_pairs("generated", "generated, multi30k, multi30k/tok or tfds:NAME.", needs=_NAMED_CORPUS)
-    train_source: str = _path("Training sentences, one a line (plain, .gz or .xz).")
+    train_source: str = _path("Training sentences, one a line (plain or compressed).")
     train_target: str = _path("Their translations, line by line.")
     valid_source: str = _path("Validation sentences.")
     valid_target: str = _path("Their translations.")
     test_source: str = _path("Test sentences.")
     test_target: str = _path("Their translations.")
-    train_tsv: str = _path("Training pairs in one tab-separated file, instead of two files.")
+    train_tsv: str = _path("Training pairs in one tab-separated file of any name.")
     valid_tsv: str = _path("Validation pairs in one tab-separated file.")
     test_tsv: str = _path("Test pairs in one tab-separated file.")
     source_column: str = setting(
-        "1",
-        "A table's column of source text: a number from 1, or a name in its header. "
-        "Empty, in classify and regress: found from the table.",
+        "",
+        "A table's column of source text: a number from 1, or a name in its header. Empty: found from the table.",
         topic="table",
         needs=_TABLE,
     )
-    target_column: str = setting("2", "Its column of translations or labels.", topic="table", needs=_TABLE)
+    target_column: str = setting("", "Its column of translations or labels.", topic="table", needs=_TABLE)
     header: Literal["auto", "yes", "no"] = setting(
         "auto",
-        "Whether a table opens with a header. auto: if columns are named, or hold labels such as source or en; "
-        "in classify and regress, names such as text or label.",
+        "Whether a table opens with a header. auto: if columns are named, or have usual names such as source, en "
+        "or label.",
         topic="table",
         needs=_TABLE,
     )
     encoding: str = setting("utf-8", "The files' encoding, such as gbk or utf-16.", role="free", topic="text")
-    source_language: str = _of_pairs(
-        "", "The source language of a named corpus, such as en. Empty: the corpus's own.", needs=_NAMED_CORPUS
+    literal: bool = _of_pairs(
+        False,
+        "Take lines and TSV files as they stand: quoting, <p> lines and marks such as @@ are text.",
+        role="free",
     )
-    target_language: str = _of_pairs("", "The target language of a named corpus.", needs=_NAMED_CORPUS)
+    source_language: str = _of_pairs(
+        "", "The source language, such as en. Empty: the corpus's own, or its first.", needs=_LANGUAGES
+    )
+    target_language: str = _of_pairs("", "The target language.", needs=_LANGUAGES)
     holdout: int = setting(
         -1,
         "Examples taken out of training for each of the validation and test sets that is not given. "

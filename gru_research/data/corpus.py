@@ -1,24 +1,23 @@
 """From settings to a tokenised corpus, by way of the cache."""
 
-import collections
-import hashlib
+import functools
 import logging
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from gru_research.core.errors import UserError
-from gru_research.data import cache, splits
+from gru_research.data import cache
 from gru_research.data.config import DataConfig
-from gru_research.data.pairs import Pairs, Ragged, TextPairs, number_pieces
-from gru_research.data.sources import SPLITS, Source, find_sources
-from gru_research.data.tokenizers import Tokenizer
-from gru_research.data.vocabulary import Vocabulary, learn_tokenizer
+from gru_research.data.pairs import Pairs, Ragged, TextPairs
+from gru_research.data.preparation import prepare
+from gru_research.data.profile import Profile
+from gru_research.data.sources import find_sources
+from gru_research.data.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
-_SIDES = ("source", "target")
 _BATCHING = ("batch_size", "batch_tokens", "buckets", "length", "task", "options")
+_BYTES = np.dtype(np.uint8)
 
 
 @dataclass(eq=False)
@@ -37,46 +36,40 @@ class Corpus:
     test: TextPairs | None
     dropped: dict[str, int]
     fingerprint: str
+    profile: Profile
 
     @property
     def vocabularies(self) -> tuple[Vocabulary, Vocabulary]:
         """Of the source and of the target."""
         return self.source_vocabulary, self.target_vocabulary
 
-    def pack(self) -> cache.Entry:
-        """The form in which it is cached."""
-        joint = self.source_vocabulary is self.target_vocabulary
-        notes = {
-            "vocabularies": [vocabulary.to_json() for vocabulary in self.vocabularies[: 1 if joint else 2]],
-            "text": [split and vars(split) for split in (self.valid, self.test)],
-            "dropped": self.dropped,
-            "fingerprint": self.fingerprint,
-        }
-        return notes, [array for side in vars(self.train).values() for array in (side.ids, side.offsets)]
-
     @classmethod
     def unpack(cls, entry: cache.Entry) -> Self:
-        """The inverse of `pack`."""
-        notes, arrays = entry
+        """From what `prepare` cached."""
+        notes, (content,) = entry
+        arrays = [np.asarray(content[start:stop]).view(dtype) for start, stop, dtype in notes["arrays"]]
         vocabularies = [Vocabulary.from_json(text) for text in notes["vocabularies"]]
         valid, test = (split and TextPairs(**split) for split in notes["text"])
-        train = Pairs(Ragged(*arrays[:2]), Ragged(*arrays[2:]))
-        return cls(vocabularies[0], vocabularies[-1], train, valid, test, notes["dropped"], notes["fingerprint"])
+        train, profile = Pairs(Ragged(*arrays[:2]), Ragged(*arrays[2:])), Profile.from_json(notes["profile"])
+        return cls(
+            vocabularies[0], vocabularies[-1], train, valid, test, notes["dropped"], notes["fingerprint"], profile
+        )
 
 
 def load_corpus(config: DataConfig, vocabularies: tuple[Vocabulary, Vocabulary] | None = None) -> Corpus:
     """The corpus that `config` describes, tokenised with `vocabularies` or else with new ones learnt from it."""
     sources = find_sources(config)
     settings = {key: value for key, value in config.flat("result").items() if key not in _BATCHING}
-    key = [settings, config.encoding, [source.identity for source in sources]]
+    key = [settings, config.encoding, config.literal, [source.identity for source in sources]]
+    make = functools.partial(prepare, config, sources, vocabularies)
 
     if vocabularies is None:
-        corpus = Corpus.unpack(cache.fetch(key, lambda: _prepare(config, sources, None).pack()))
+        corpus = Corpus.unpack(cache.fetch_mapped(key, _BYTES, make))
     else:
         wanted = [vocabulary.fingerprint for vocabulary in vocabularies]
-        entry = cache.read(key)
+        entry = cache.read_mapped(key, _BYTES)
         if entry is None or [known.fingerprint for known in Corpus.unpack(entry).vocabularies] != wanted:
-            entry = cache.fetch([key, wanted], lambda: _prepare(config, sources, vocabularies).pack())
+            entry = cache.fetch_mapped([key, wanted], _BYTES, make)
         corpus = Corpus.unpack(entry)
         corpus.source_vocabulary = vocabularies[0]
         corpus.target_vocabulary = vocabularies[0 if config.joint_vocabulary else 1]
@@ -96,99 +89,3 @@ def _describe(corpus: Corpus, name: str, config: DataConfig) -> str:
             f"longer than data.max_length={config.max_length}."
         )
     return text
-
-
-def _read(config: DataConfig, sources: list[Source]) -> dict[str, TextPairs]:
-    texts: dict[str, TextPairs] = {}
-    for source in sources:
-        for split, pairs in source.read().items():
-            if not len(pairs.filled()):
-                raise UserError(f"The {split} set is empty: no line of {source.name} has text on both sides.")
-            texts[split] = pairs
-    completed = splits.complete(texts, config.holdout)
-    for split in SPLITS:
-        if split in completed and split not in texts:
-            _log.info("Held out %d training pairs as the %s set (data.holdout).", len(completed[split]), split)
-    return completed
-
-
-def _fingerprint(texts: dict[str, TextPairs]) -> str:
-    digest = hashlib.sha256()
-    for split, pairs in sorted(texts.items()):
-        digest.update(f"{split}\n".encode())
-        for source, target in zip(pairs.source, pairs.target, strict=True):
-            digest.update(f"{source}\t{target}\n".encode())
-    return digest.hexdigest()
-
-
-def _prepare(config: DataConfig, sources: list[Source], given: tuple[Vocabulary, Vocabulary] | None) -> Corpus:
-    plans = _plans(config)
-    _log.info("Tokenising %s.", sources[0].name)
-    texts = _read(config, sources)
-    train = texts["train"].take(texts["train"].filled())
-    empty = len(texts["train"]) - len(train)
-    if config.max_pairs:
-        train = splits.subset(train, config.max_pairs)
-    sentences = [train.source, train.target]
-
-    # The sides that share each vocabulary.
-    groups = [[0, 1]] if config.joint_vocabulary else [[0], [1]]
-    if given:
-        tokenizers = [vocabulary.tokenizer for vocabulary in given]
-    else:
-        tokenizers = []
-        for group in groups:
-            name, size = plans[group[0]]
-            text = [sentence for side in group for sentence in sentences[side]]
-            tokenizers += [learn_tokenizer(name, text, size)] * len(group)
-
-    numbered = [number_pieces(side, tokenizer) for side, tokenizer in zip(sentences, tokenizers, strict=True)]
-    longer = np.maximum(*(side.lengths for side, _ in numbered))
-    kept = np.flatnonzero(longer <= config.max_length)
-    if not len(kept):
-        raise UserError(
-            f"Every pair in {sources[0].name} is longer than data.max_length={config.max_length}. "
-            f"The shortest has {longer.min()} pieces."
-        )
-    numbered = [(side.take(kept), pieces) for side, pieces in numbered]
-
-    vocabularies = list(given or ())
-    for group in () if given else groups:
-        tokenizer, size = tokenizers[group[0]], plans[group[0]][1]
-        vocabularies += [_count([numbered[side] for side in group], tokenizer, size, config.min_count)] * len(group)
-    source, target = (
-        Ragged(np.array(vocabulary.ids(pieces), np.int32)[side.ids], side.offsets)
-        for (side, pieces), vocabulary in zip(numbered, vocabularies, strict=True)
-    )
-    return Corpus(
-        source_vocabulary=vocabularies[0],
-        target_vocabulary=vocabularies[1],
-        train=Pairs(source, target),
-        valid=texts.get("valid"),
-        test=texts.get("test"),
-        dropped={"empty": empty, "too_long": len(train) - len(kept)},
-        fingerprint=_fingerprint(texts),
-    )
-
-
-def _plans(config: DataConfig) -> list[tuple[str, int]]:
-    """The tokenizer's name and the vocabulary's size for each side."""
-    plans = [
-        (
-            getattr(config, f"{side}_tokenizer") or config.tokenizer,
-            getattr(config, f"{side}_vocab_size") or config.vocab_size,
-        )
-        for side in _SIDES
-    ]
-    if config.joint_vocabulary and plans[0] != plans[1]:
-        raise UserError("data.joint_vocabulary needs the same tokenizer and vocabulary size on both sides.")
-    return plans
-
-
-def _count(sides: list[tuple[Ragged, list[str]]], tokenizer: Tokenizer, size: int, min_count: int) -> Vocabulary:
-    counts = collections.Counter[str]()
-    for side, pieces in sides:
-        seen = np.bincount(side.ids, minlength=len(pieces)).tolist()
-        counts.update({piece: count for piece, count in zip(pieces, seen, strict=True) if count})
-    sentences = sum(len(side) for side, _ in sides)
-    return Vocabulary.from_counts(tokenizer, counts, sentences, size, min_count)

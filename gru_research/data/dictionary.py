@@ -14,6 +14,8 @@ from gru_research.core.errors import UserError
 from gru_research.core.files import write_whole
 from gru_research.core.symbols import PAD, UNK
 from gru_research.core.text import PathLike, clean, display_name, raw_lines
+from gru_research.data.pairs import Pairs
+from gru_research.data.splits import subset
 from gru_research.data.vocabulary import SPECIALS, Vocabulary
 
 if TYPE_CHECKING:
@@ -23,12 +25,22 @@ if TYPE_CHECKING:
 
 TRANSLATIONS = 100
 
+# A link is a source and a target token of one pair, and the aligner takes some 10 million a second. For each target
+# token that was trained on it gets as many as take no longer than the fastest training that we have measured.
+_LINKS_A_TOKEN_ON_CPU, _LINKS_A_TOKEN_ELSEWHERE = 100, 8
+# The least take less time than compiling does, and the most bound the memory.
+_LEAST_LINKS, _MOST_LINKS = 1 << 24, 1 << 28
+
 
 @dataclass(eq=False)
 class Dictionary:
-    """`translations` is int32 `[source words, n]`: target ids, best first, then PAD. Specials have and are none."""
+    """`translations` is int32 `[source words, n]`: target ids, best first, then PAD. Specials have and are none.
+
+    If it was learnt from only some of the training pairs, `sample` is their number.
+    """
 
     translations: np.ndarray
+    sample: int = 0
 
     @classmethod
     def from_scores(cls, source: np.ndarray, target: np.ndarray, scores: np.ndarray, source_size: int) -> Self:
@@ -45,7 +57,7 @@ class Dictionary:
     def save(self, path: "epath.Path") -> None:
         """Writes an npz file, whole or not at all."""
         content = io.BytesIO()
-        np.savez_compressed(content, translations=self.translations)
+        np.savez_compressed(content, translations=self.translations, sample=self.sample)
         write_whole(path, content.getvalue())
 
     @classmethod
@@ -53,18 +65,31 @@ class Dictionary:
         """Reads what `save` wrote."""
         try:
             with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as archive:
-                return cls(archive["translations"])
+                return cls(archive["translations"], int(archive.get("sample", 0)))
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise UserError(f"Cannot read the dictionary {path}: it is missing or damaged.") from error
 
 
-def learn_dictionary(corpus: "Corpus") -> Dictionary:
-    """Aligns the words of the training pairs."""
+def affordable_pairs(pairs: Pairs, epochs: float, on_cpu: bool) -> int:
+    """How many of the `pairs` can be aligned in less time than so many `epochs` of training took.
+
+    It follows counts and no clock, so that a run gives the same dictionary every time.
+    """
+    source, target = pairs.source.lengths, pairs.target.lengths
+    earned = epochs * target.sum() * (_LINKS_A_TOKEN_ON_CPU if on_cpu else _LINKS_A_TOKEN_ELSEWHERE)
+    share = np.clip(earned, _LEAST_LINKS, _MOST_LINKS) / (source @ target)
+    return min(math.ceil(share * len(pairs)), len(pairs))
+
+
+def learn_dictionary(corpus: "Corpus", sample: int | None = None) -> Dictionary:
+    """Aligns the words of the training pairs, or of a `sample` of so many."""
     from gru_research.data.aligner import translation_table  # Keeps SciPy out of translation's start-up.
 
     source_size, target_size = map(len, corpus.vocabularies)
-    table = translation_table(corpus.train, source_size, target_size).tocoo()
-    return Dictionary.from_scores(table.col, table.row, table.data, source_size)
+    chosen = subset(np.arange(len(corpus.train)), sample or len(corpus.train))
+    table = translation_table(corpus.train.take(chosen), source_size, target_size).tocoo()
+    translations = Dictionary.from_scores(table.col, table.row, table.data, source_size).translations
+    return Dictionary(translations, len(chosen) if len(chosen) < len(corpus.train) else 0)
 
 
 def read_dictionary(

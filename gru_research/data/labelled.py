@@ -11,7 +11,7 @@ from gru_research.core.text import PathLike, clean, display_name, raw_lines
 from gru_research.data.columns import NUMBERS, Layout
 from gru_research.data.config import DataConfig
 from gru_research.data.examples import Examples
-from gru_research.data.tables import is_table, read_rows
+from gru_research.formats.tables import is_table, read_rows
 
 _log = logging.getLogger(__name__)
 _SUMMARIES = ("total", "grand total", "sum", "average", "mean")

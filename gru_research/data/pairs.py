@@ -1,17 +1,16 @@
 """Sentence pairs, as text and as ids."""
 
 import array
-import collections
-import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from gru_research.core.symbols import EOS, PAD
-from gru_research.data.tokenizers import Tokenizer
 from gru_research.data.vocabulary import Vocabulary
+
+Pair = tuple[str, str]
 
 
 @dataclass
@@ -20,6 +19,15 @@ class TextPairs:
 
     source: list[str]
     target: list[str]
+
+    @classmethod
+    def of(cls, pairs: Iterable[Pair]) -> Self:
+        """Collects a stream of pairs."""
+        listed = list(pairs)
+        return cls([source for source, _ in listed], [target for _, target in listed])
+
+    def __iter__(self) -> Iterator[Pair]:
+        return zip(self.source, self.target, strict=True)
 
     def __len__(self) -> int:
         return len(self.source)
@@ -36,7 +44,10 @@ class TextPairs:
 
 @dataclass(eq=False)
 class Ragged:
-    """Sentences of ids, end to end and without EOS: sentence i is `ids[offsets[i]:offsets[i + 1]]`."""
+    """Sentences of ids, end to end and without EOS: sentence i is `ids[offsets[i]:offsets[i + 1]]`.
+
+    Those of a corpus are mapped from the cache, in the narrowest type that holds them.
+    """
 
     ids: np.ndarray
     offsets: np.ndarray
@@ -71,9 +82,9 @@ class Ragged:
         return positions, offsets
 
     def take(self, indices: np.ndarray) -> "Ragged":
-        """The sentences at `indices`."""
+        """The sentences at `indices`, in memory as int32."""
         positions, offsets = self.positions(indices)
-        return Ragged(self.ids[positions], offsets)
+        return Ragged(self.ids[positions].astype(np.int32, copy=False), offsets)
 
     def padded(self, indices: np.ndarray, rows: int, width: int) -> np.ndarray:
         """The sentences at `indices` as `[rows, width]`: ids, EOS, then PAD. Spare rows are all PAD."""
@@ -95,6 +106,10 @@ class Pairs:
     def __len__(self) -> int:
         return len(self.source)
 
+    def take(self, indices: np.ndarray) -> "Pairs":
+        """The pairs at `indices`."""
+        return Pairs(self.source.take(indices), self.target.take(indices))
+
     def batch(self, indices: np.ndarray, shape: tuple[int, int, int]) -> dict[str, np.ndarray]:
         """The pairs at `indices`, padded to `shape`, which is (B, S, T)."""
         rows, source_width, target_width = shape
@@ -107,10 +122,3 @@ class Pairs:
 def encode(sentences: Iterable[str], vocabulary: Vocabulary) -> Ragged:
     """The ids of `sentences`."""
     return Ragged.of(vocabulary.ids(vocabulary.tokenize(sentence)) for sentence in sentences)
-
-
-def number_pieces(sentences: Iterable[str], tokenizer: Tokenizer) -> tuple[Ragged, list[str]]:
-    """Tokenises before there is a vocabulary: the sentences as indices into the list of their distinct pieces."""
-    index: dict[str, int] = collections.defaultdict(itertools.count().__next__)
-    numbered = Ragged.of(map(index.__getitem__, tokenizer.split(sentence)) for sentence in sentences)
-    return numbered, list(index)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,11 +17,29 @@ from gru_research.data.windows import Windows
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """The words of one stretch, as sorted ids. `index` is (epoch, number within it)."""
+    """The words of one stretch, as sorted ids. `index` is (epoch, number within it).
+
+    `log_shares` has, for each of the `target_rows`, the log of the share of that epoch's steps whose partition has it.
+    """
 
     index: tuple[int, int]
     source_rows: np.ndarray
     target_rows: np.ndarray
+    log_shares: np.ndarray
+
+
+class _Walk(NamedTuple):
+    """An epoch in partitions: the `numbers` of each batch's, and how many batches have each target word in theirs."""
+
+    numbers: np.ndarray
+    batches_with: np.ndarray
+
+    @property
+    def partitions(self) -> int:
+        return int(self.numbers[-1]) + 1
+
+    def log_shares(self, rows: np.ndarray) -> np.ndarray:
+        return np.log(self.batches_with[rows] / len(self.numbers)).astype(np.float32)
 
 
 class Partitions:
@@ -47,22 +66,22 @@ class Partitions:
         self._vocabulary_sizes = [target_size] if joint else [source_size, target_size]
         self._first = self._deal(0, group)
         self.steps_per_epoch = len(self._first)
-        self._epoch, self._slots, self._numbers = 0, self._first, self._walk(self._first)
-        self.count = int(self._numbers[-1]) + 1
+        self._epoch, self._slots, self._walked = 0, self._first, self._walk(self._first)
+        self.count = self._walked.partitions
         self._partition, self._places = self._open(0)
 
     @functools.cached_property
     def count_ungrouped(self) -> int:
         """What `count` would be without grouping."""
-        return int(self._walk(self._deal(0, group=False))[-1]) + 1 if self._group else self.count
+        return self._walk(self._deal(0, group=False)).partitions if self._group else self.count
 
     def at(self, step: int) -> tuple[Partition, Batch]:
         """The partition and the batch of `step`, counted from 0."""
         epoch, position = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             self._slots = self._slots_of(epoch)
-            self._epoch, self._numbers = epoch, self._walk(self._slots)
-        number = int(self._numbers[position])
+            self._epoch, self._walked = epoch, self._walk(self._slots)
+        number = int(self._walked.numbers[position])
         if (epoch, number) != self._partition.index:
             self._partition, self._places = self._open(number)
         shape, indices = self._slots[position]
@@ -113,16 +132,15 @@ class Partitions:
             for half in np.array_split(indices, 2):
                 yield from self._fitting((slot[0], half))
 
-    def _walk(self, slots: list[Slot]) -> np.ndarray:
-        """The number of each slot's partition."""
-        return _number_partitions((self._words(indices) for _, indices in slots), self._vocabulary_sizes, self._size)
+    def _walk(self, slots: list[Slot]) -> _Walk:
+        return _into_partitions((self._words(indices) for _, indices in slots), self._vocabulary_sizes, self._size)
 
     def _open(self, number: int) -> tuple[Partition, list[np.ndarray]]:
         """A partition of the current epoch, and for each table the row of every id."""
-        indices = np.concatenate([self._slots[i][1] for i in np.flatnonzero(self._numbers == number)])
+        indices = np.concatenate([self._slots[i][1] for i in np.flatnonzero(self._walked.numbers == number)])
         tables = zip(self._vocabulary_sizes, self._words(indices), strict=True)
         rows, places = zip(*(_rows_for([ids], words, self._size) for words, ids in tables), strict=True)
-        return Partition((self._epoch, number), rows[0], rows[-1]), list(places)
+        return Partition((self._epoch, number), rows[0], rows[-1], self._walked.log_shares(rows[-1])), list(places)
 
 
 class WindowPartitions:
@@ -134,15 +152,19 @@ class WindowPartitions:
 
     def __init__(self, windows: Windows, size: int, words: int) -> None:
         self._windows, self._size, self._vocabulary_size = windows, size, words
-        self._numbers = _number_partitions(([self._words(step)] for step in range(len(windows))), [words], size)
-        self.count = int(self._numbers[-1]) + 1
+        self._walked = _into_partitions(([self._words(step)] for step in range(len(windows))), [words], size)
+        self.count = self._walked.partitions
         self._open = functools.lru_cache(1)(self._rows_and_places)
 
     def at(self, step: int) -> tuple[int, np.ndarray, Batch]:
         """The number of the partition of `step`, its words as sorted ids, and the batch."""
-        number = int(self._numbers[step % len(self._windows)])
+        number = int(self._walked.numbers[step % len(self._windows)])
         (rows, places), batch = self._open(number), self._windows.at(step)
         return number, rows, batch | {name: places[batch[name]] for name in ("inputs", "targets")}
+
+    def log_shares(self, rows: np.ndarray) -> np.ndarray:
+        """For each word of a partition, the log of the share of steps whose partition has it."""
+        return self._walked.log_shares(rows)
 
     def _words(self, step: int) -> np.ndarray:
         batch = self._windows.at(step)
@@ -155,7 +177,7 @@ class WindowPartitions:
         return ids
 
     def _rows_and_places(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        steps = np.flatnonzero(self._numbers == number).tolist()
+        steps = np.flatnonzero(self._walked.numbers == number).tolist()
         return _rows_for(map(self._words, steps), self._vocabulary_size, self._size)
 
 
@@ -163,17 +185,28 @@ def _none_seen(words: int) -> np.ndarray:
     return np.arange(words) < len(SPECIALS)
 
 
-def _number_partitions(batches: Iterable[list[np.ndarray]], vocabulary_sizes: list[int], size: int) -> np.ndarray:
-    """The number of each batch's partition, given its ids for each table. One that would overflow starts the next."""
-    numbers, number = [], 0
+def _into_partitions(batches: Iterable[list[np.ndarray]], vocabulary_sizes: list[int], size: int) -> _Walk:
+    """Walks the ids that each batch has for each table. One that would overflow a partition starts the next."""
+    lengths, batches_with = [0], np.zeros(vocabulary_sizes[-1], np.int64)
     seen, used = list(map(_none_seen, vocabulary_sizes)), np.full(len(vocabulary_sizes), len(SPECIALS))
     for words in batches:
-        used += _mark(seen, words)
+        new = _mark(seen, words)
+        used += list(map(len, new))
         if used.max() > size:
-            number, seen = number + 1, list(map(_none_seen, vocabulary_sizes))
-            used = len(SPECIALS) + _mark(seen, words)
-        numbers.append(number)
-    return np.array(numbers, np.int32)
+            seen[-1][new[-1]] = False
+            batches_with[_filled(seen[-1], size)] += lengths[-1]
+            lengths.append(0)
+            seen = list(map(_none_seen, vocabulary_sizes))
+            used = len(SPECIALS) + np.array(list(map(len, _mark(seen, words))))
+        lengths[-1] += 1
+    batches_with[_filled(seen[-1], size)] += lengths[-1]
+    return _Walk(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths), batches_with)
+
+
+def _filled(seen: np.ndarray, size: int) -> np.ndarray:
+    """`seen`, whose spare rows have gone to the most frequent other words: the likeliest rivals in the softmax."""
+    seen[np.flatnonzero(~seen[:size])[: size - seen.sum()]] = True
+    return seen
 
 
 def _rows_for(batches: Iterable[np.ndarray], words: int, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -181,16 +214,13 @@ def _rows_for(batches: Iterable[np.ndarray], words: int, size: int) -> tuple[np.
     seen = _none_seen(words)
     for ids in batches:
         seen[ids] = True
-    # Spare rows go to the most frequent other words, which are the likeliest rivals in the softmax.
-    seen[np.flatnonzero(~seen)[: size - seen.sum()]] = True
+    seen = _filled(seen, size)
     return np.flatnonzero(seen).astype(np.int32), np.cumsum(seen, dtype=np.int32) - 1
 
 
-def _mark(seen: list[np.ndarray], words: list[np.ndarray]) -> np.ndarray:
-    """Adds `words` to `seen`, and returns how many were new to each table."""
-    added = []
-    for table, ids in zip(seen, words, strict=True):
-        new = np.unique(ids[~table[ids]])
+def _mark(seen: list[np.ndarray], words: list[np.ndarray]) -> list[np.ndarray]:
+    """Adds `words` to `seen`, and returns those that were new to each table."""
+    added = [np.unique(ids[~table[ids]]) for table, ids in zip(seen, words, strict=True)]
+    for table, new in zip(seen, added, strict=True):
         table[new] = True
-        added.append(len(new))
-    return np.array(added)
+    return added

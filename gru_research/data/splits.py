@@ -9,7 +9,7 @@ import numpy as np
 
 from gru_research.core.errors import UserError
 from gru_research.data.examples import Examples, digest
-from gru_research.data.pairs import TextPairs
+from gru_research.data.spool import Spool
 
 _FEWEST_TO_SPLIT, _SHARE, _MOST = 2000, 20, 1000
 _MOST_EXAMPLES = 2000
@@ -20,34 +20,27 @@ def _shuffled(count: int) -> np.ndarray:
     return np.random.RandomState(0).permutation(count)
 
 
-def subset(pairs: TextPairs, count: int) -> TextPairs:
-    """`count` pairs, in their order. A smaller subset lies within a larger one."""
-    return pairs.take(np.sort(_shuffled(len(pairs))[:count]))
+def subset(indices: np.ndarray, count: int) -> np.ndarray:
+    """`count` of the `indices`, in their order. A smaller subset lies within a larger one."""
+    return indices[np.sort(_shuffled(len(indices))[:count])]
 
 
-def complete(splits: dict[str, TextPairs], holdout: int) -> dict[str, TextPairs]:
-    """`splits`, with missing ones taken out of "train" as `data.holdout` says."""
-    train = splits["train"]
-    missing = [name for name in ("valid", "test") if name not in splits]
-    filled = train.filled()
-    size = holdout
+def place_pairs(spool: Spool, sets: int, holdout: int) -> np.ndarray:
+    """For each pair, which of the missing `sets` it goes to as `data.holdout` says, or -1 for training."""
+    places, filled, size = np.full(len(spool), -1, np.int8), int(spool.filled.sum()), holdout
     if holdout < 0:
-        size = min(len(filled) // _SHARE, _MOST) if len(missing) == 2 and len(filled) >= _FEWEST_TO_SPLIT else 0
-    if not size or not missing:
-        return splits
-
-    groups = _groups(train.take(filled))
-    place = place_groups(groups, size, len(missing))
-    if place is None:
-        if holdout < 0:
-            return splits
+        size = min(filled // _SHARE, _MOST) if sets == 2 and filled >= _FEWEST_TO_SPLIT else 0
+    if not size or not sets:
+        return places
+    groups = _groups(spool.sentence_hashes())
+    if (found := place_groups(groups, size, sets)) is not None:
+        places[spool.filled] = found
+    elif holdout > 0:
         raise UserError(
-            f"data.holdout={holdout} cannot be met: the {len(filled):,} pairs form {groups.max() + 1:,} groups that "
+            f"data.holdout={holdout} cannot be met: the {filled:,} pairs form {groups.max() + 1:,} groups that "
             "share no sentence, and training needs some. Lower it, or give validation and test files."
         )
-    places = np.full(len(train), -1)
-    places[filled] = place
-    return splits | {name: train.take(np.flatnonzero(places == i)) for i, name in enumerate(["train", *missing], -1)}
+    return places
 
 
 def place_groups(groups: np.ndarray, size: int, sets: int, kept: Collection[int] = ()) -> np.ndarray | None:
@@ -96,11 +89,14 @@ def hold_out(examples: Examples, missing: Sequence[str], holdout: int, labelled:
     return {name: examples.take(np.flatnonzero(places == i)) for i, name in enumerate(["train", *missing], -1)}
 
 
-def _groups(pairs: TextPairs) -> np.ndarray:
-    """A label for each pair, equal for pairs that a chain of shared sentences connects."""
+def _groups(hashes: np.ndarray) -> np.ndarray:
+    """A label for each pair, equal where a chain of shared sentences connects them. New labels come in order."""
     from scipy.sparse import coo_array, csgraph
 
-    nodes: dict[str, int] = collections.defaultdict(itertools.count().__next__)
-    source, target = (np.array([nodes[sentence] for sentence in side]) for side in (pairs.source, pairs.target))
-    graph = coo_array((np.ones(len(pairs), bool), (source, target)), shape=(len(nodes), len(nodes)))
-    return csgraph.connected_components(graph, directed=False)[1][source]
+    order = np.argsort(hashes, axis=None)
+    in_order = hashes.ravel()[order]
+    repeats = np.flatnonzero(in_order[1:] == in_order[:-1])
+    pairs = (order // 2).astype(np.int32)
+    del order, in_order
+    graph = coo_array((np.ones(len(repeats), bool), (pairs[repeats], pairs[repeats + 1])), shape=(len(hashes),) * 2)
+    return csgraph.connected_components(graph, directed=False)[1]

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from gru_research.core.errors import UserError
-from gru_research.core.symbols import UNK
+from gru_research.core.symbols import EOS, SPECIALS, UNK
 from gru_research.core.text import clean
 from gru_research.data.tokenizers import TOKENIZERS, Tokenizer
 
 if TYPE_CHECKING:
     from etils import epath
 
-SPECIALS = ("<pad>", "<unk>", "<s>", "</s>")
 FORMAT = 1
 
 
@@ -51,6 +50,11 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def sentences(self) -> int:
+        """How many sentences were counted."""
+        return int(self.counts[EOS])
 
     @functools.cached_property
     def _index(self) -> dict[str, int]:

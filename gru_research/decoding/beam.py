@@ -23,7 +23,7 @@ class Prediction(NamedTuple):
     state: Any
 
 
-Step = Callable[[Any, Int[Array, "B K"]], Prediction]
+SearchStep = Callable[[Any, Int[Array, "B K"]], Prediction]
 
 
 class Hypotheses(NamedTuple):
@@ -64,7 +64,7 @@ def _choose(condition: Bool[Array, " B"], yes: Any, no: Any) -> Any:
 
 
 def beam_search(
-    step: Step,
+    step: SearchStep,
     state: Any,
     limits: Int[Array, " B"],
     *,

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float
 
 from gru_research.core.mesh import Shards
-from gru_research.decoding.beam import NOTHING, Prediction, Step
+from gru_research.decoding.beam import NOTHING, Prediction, SearchStep
 
 Combination = Literal["probability", "log_probability", "vote"]
 
@@ -40,7 +40,7 @@ def combine(
     return jnp.where(mean < NOTHING, mean, mixed)
 
 
-def stacked(begin: Callable[[Any], tuple[Step, Any]], members: Any) -> tuple[Step, Any]:
+def stacked(begin: Callable[[Any], tuple[SearchStep, Any]], members: Any) -> tuple[SearchStep, Any]:
     """Members of one shape under `vmap`.
 
     Args:
@@ -69,7 +69,7 @@ def stacked(begin: Callable[[Any], tuple[Step, Any]], members: Any) -> tuple[Ste
     return lambda state, words: step(constants, state, words), state
 
 
-def ensemble(steps: Sequence[Step], weights: Float[Array, " M"], how: Combination, shards: Shards) -> Step:
+def ensemble(steps: Sequence[SearchStep], weights: Float[Array, " M"], how: Combination, shards: Shards) -> SearchStep:
     """One step from several, each of one member or of `stacked` members. Its state is the list of theirs."""
 
     def step(states: Any, words: Array) -> Prediction:

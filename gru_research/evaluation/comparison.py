@@ -11,7 +11,7 @@ from sacrebleu.significance import _compute_p_value, estimate_ci
 
 from gru_research.core.arguments import Sentence, checked
 from gru_research.core.errors import UserError
-from gru_research.evaluation.bleu import Bleu, bleu_metric, check_parallel, choose_tokenizer
+from gru_research.evaluation.bleu import Bleu, bleu_metric, check_parallel, choose_tokenizer, warn_if_tokenised
 
 RESAMPLES = 1000
 SEED = 12345  # sacreBLEU's, so that its command line prints the same intervals and p-values.
@@ -57,7 +57,10 @@ class Comparison:
             raise UserError("systems must hold at least one list of translations.")
         for hypotheses in systems:
             check_parallel(hypotheses, references)
-        self._bleu = bleu_metric(tokenize or choose_tokenizer(references))
+        tokenize = tokenize or choose_tokenizer(references)
+        self._bleu = bleu_metric(tokenize)
+        for hypotheses in systems:
+            warn_if_tokenised(hypotheses, tokenize)
         self._metrics = {"bleu": self._bleu, "chrf": CHRF()}
         self._counts = {name: _count(metric, systems, references) for name, metric in self._metrics.items()}
 

@@ -62,11 +62,17 @@ class LanguageModel(nnx.Module):
         return matmul(reading.dropped, values(self.readout), self.layer.dtype) if self.projects else reading.dropped
 
     def loss(
-        self, reading: Reading, targets: Int[Array, "T B"], weights: Array, dropout: Dropout, smoothing: Rate
+        self,
+        reading: Reading,
+        targets: Int[Array, "T B"],
+        weights: Array,
+        dropout: Dropout,
+        smoothing: Rate,
+        log_shares: Array | None = None,
     ) -> Array:
         """The weighted sum over tokens: of the training objective, or in evaluation the exact one."""
         hidden = self._hidden(reading)
-        tokens = Tokens(hidden.reshape(-1, hidden.shape[-1]), targets.ravel(), weights.ravel())
+        tokens = Tokens(hidden.reshape(-1, hidden.shape[-1]), targets.ravel(), weights.ravel(), log_shares)
         with jax.named_scope("output"):
             if dropout.training:
                 return self.layer.loss(self._output_params(), tokens, smoothing, dropout)

@@ -27,7 +27,7 @@ class Member(NamedTuple):
     params: Params
 
 
-class Plan(NamedTuple):
+class SearchSettings(NamedTuple):
     """What fixes a compiled search, besides the shapes of its arguments."""
 
     groups: tuple[tuple[Blueprint, Dropout], ...]
@@ -55,36 +55,36 @@ def group(members: Sequence[Member]) -> dict[tuple[Blueprint, Dropout], list[int
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def search(plan: Plan, params: list[list[Params]], weights: Array, sources: Sources) -> Hypotheses:
+def search(settings: SearchSettings, params: list[list[Params]], weights: Array, sources: Sources) -> Hypotheses:
     """Translates a batch with the members `params[group][k]`, whose `weights` are in that order."""
-    mesh = plan.groups[0][0].mesh
+    mesh = settings.groups[0][0].mesh
 
     def on_one_device(params: list[list[Params]], weights: Array, sources: Sources) -> Hypotheses:
-        shortlist = None if sources.extra is None else Shortlist(plan.frequent, jnp.asarray(sources.extra))
+        shortlist = None if sources.extra is None else Shortlist(settings.frequent, jnp.asarray(sources.extra))
         # Every shard looks the candidates' rows up whole, so the search itself is not split.
         shards = Shards(mesh.shape[VOCAB] if shortlist is None else 1)
 
         def begin(blueprint: Blueprint, dropout: Dropout, params: Params) -> Any:
-            return blueprint.bind(params).begin_search(sources.ids, plan.beam_size, shortlist, dropout)
+            return blueprint.bind(params).begin_search(sources.ids, settings.beam_size, shortlist, dropout)
 
         begun = [
             begin(*kind, members[0])
             if len(members) == 1
             else stacked(functools.partial(begin, *kind), jax.tree.map(lambda *x: jnp.stack(x), *members))
-            for kind, members in zip(plan.groups, params, strict=True)
+            for kind, members in zip(settings.groups, params, strict=True)
         ]
         return beam_search(
-            ensemble([step for step, _ in begun], weights, plan.combination, shards),
+            ensemble([step for step, _ in begun], weights, settings.combination, shards),
             [state for _, state in begun],
             jnp.asarray(sources.limits),
-            beam_size=plan.beam_size,
-            longest=plan.longest,
-            length_penalty=plan.length_penalty,
+            beam_size=settings.beam_size,
+            longest=settings.longest,
+            length_penalty=settings.length_penalty,
             candidates=None if shortlist is None else shortlist.words(),
             shards=shards,
         )
 
-    specs = [[kind[0].specs] * len(members) for kind, members in zip(plan.groups, params, strict=True)]
+    specs = [[kind[0].specs] * len(members) for kind, members in zip(settings.groups, params, strict=True)]
     rows, whole = PartitionSpec(DATA), PartitionSpec()
     found = on_each_device(on_one_device, mesh, (specs, whole, rows), rows)(params, weights, sources)
     # Every host gets every result, so that all of them decide alike when to stop training.

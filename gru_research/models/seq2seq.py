@@ -12,7 +12,7 @@ from gru_research.cells.definition import Cell
 from gru_research.core.noise import Dropout, Rate
 from gru_research.core.numerics import widen
 from gru_research.core.symbols import BOS, EOS, PAD
-from gru_research.decoding.beam import Prediction, Step
+from gru_research.decoding.beam import Prediction, SearchStep
 from gru_research.models.config import ModelConfig
 from gru_research.models.decoder import Decoder
 from gru_research.models.decoder_step import Carry, normalise
@@ -104,11 +104,13 @@ class Seq2Seq(nnx.Module):
         with jax.named_scope("output"):
             if dropout.seed is None:
                 return self.layer.exact_loss(self._output_params(), tokens)
+            if "log_shares" in batch:
+                tokens = tokens._replace(log_shares=batch["log_shares"].value)
             return self.layer.loss(self._output_params(), tokens, smoothing, dropout)
 
     def begin_search(
         self, source: Int[Array, "B S"], beam_size: int, shortlist: Shortlist | None, dropout: Dropout
-    ) -> tuple[Step, Any]:
+    ) -> tuple[SearchStep, Any]:
         """The step function for these sources, and its initial state."""
         encoded, params, beams = self.encode(source, dropout), self._output_params(), (len(source), beam_size)
         wiring = self.decoder.wire(encoded.states, encoded.mask)

@@ -13,6 +13,7 @@ from gru_research.core.errors import UserError, unknown
 from gru_research.core.mesh import pad_rows, place_batch
 from gru_research.core.runtime import explaining_memory
 from gru_research.core.symbols import EOS, PAD, UNK
+from gru_research.core.text import BOUNDARY
 from gru_research.data import shortlist as shortlists
 from gru_research.data.dictionary import Dictionary
 from gru_research.data.vocabulary import SPECIALS, Vocabulary
@@ -20,6 +21,7 @@ from gru_research.decoding.beam import NOTHING, Hypotheses
 from gru_research.decoding.config import MAX_SOURCE_PIECES, MODEST_BATCH, DecodeConfig
 from gru_research.decoding.ensemble import Combination
 from gru_research.models import search
+from gru_research.models.typed import ScoredText, TypedInput, join_translations, warn_of_unknown
 
 Replacement = Literal["none", "copy", "dictionary"]
 
@@ -27,13 +29,6 @@ Replacement = Literal["none", "copy", "dictionary"]
 _BATCH_BUDGET = 2**18
 # What the words' scores and the attention's terms of one step may hold together, in a batch that is more than modest.
 _STEP_BUDGET = 2**28
-
-
-class Translation(NamedTuple):
-    """One hypothesis. Its score is its log-probability over its length to the power `decode.length_penalty`."""
-
-    text: str
-    score: float
 
 
 class AttentionMap(NamedTuple):
@@ -82,6 +77,7 @@ class Translator:
         find_dictionary: Gives the dictionary, when a search first needs one.
         weights: The weight of each member; equal if empty.
         combination: How members are combined at each step.
+        typed: Prepares lines that people typed. None: each line is one segment, as in a test set.
         unfinished: How many best translations so far were ended by the length limit, and not by the model.
     """
 
@@ -92,6 +88,7 @@ class Translator:
     find_dictionary: Callable[[], Dictionary]
     weights: Sequence[float] = ()
     combination: Combination = "probability"
+    typed: TypedInput | None = None
     unfinished: int = dataclasses.field(default=0, init=False)
 
     def __post_init__(self) -> None:
@@ -116,7 +113,7 @@ class Translator:
         return [member.blueprint.bind(member.blueprint.shapes).encoder.hidden_size for member in self.members]
 
     def translate(self, sentences: Iterable[str], **options: Any) -> list[str]:
-        """The best translation of each sentence; blank stays blank. The options are those of `n_best`."""
+        """The best translation of each line; blank stays blank. The options are those of `n_best`."""
         return [best.text for (best,) in self.n_best(sentences, 1, **options)]
 
     @checked
@@ -130,19 +127,21 @@ class Translator:
         length_penalty: float | None = None,
         shortlist: Sequence[int] | None = None,
         replace_unknown: Replacement = "none",
+        split_sentences: bool | None = None,
         first_line: int = 1,
-    ) -> list[list[Translation]]:
-        """The `n` best translations of each sentence, best first.
+    ) -> list[list[ScoredText]]:
+        """The `n` best translations of each line, best first.
 
         Args:
-            sentences: What to translate.
+            sentences: The lines to translate.
             n: At most the beam size.
             beam_size: Overrides `decode.beam_size`.
             batch_size: Overrides `decode.batch_size`.
             length_penalty: Overrides `decode.length_penalty`.
             shortlist: (K, K'): choose among the K most frequent words and K' translations of each source word.
             replace_unknown: Put the most attended source word ("copy"), or its translation, in place of `<unk>`.
-            first_line: The number by which messages call the first sentence.
+            split_sentences: Whether to translate a line's sentences apart. None: unless it was trained on paragraphs.
+            first_line: The number by which messages call the first line.
         """
         given = {"beam_size": beam_size, "batch_size": batch_size, "length_penalty": length_penalty}
         config = self.decode.override({key: value for key, value in given.items() if value is not None})
@@ -150,11 +149,47 @@ class Translator:
             raise UserError(f"n_best must be from 1 to the beam size, {config.beam_size}. Raise beam_size for more.")
         if replace_unknown != "none" and not any(map(_attends, self.members)):
             raise UserError("Replacing unknown words needs a model with attention.")
-        pieces = self.tokenize(sentences, first_line)
+        lines = list(sentences)
+        segments = self.segments(lines, first_line, split_sentences)
+        if self.typed:
+            warn_of_unknown(self._unknown(segments, first_line))
+        found = iter(
+            self._n_best([pieces for line in segments for pieces in line], n, config, shortlist, replace_unknown)
+        )
+        return [
+            join_translations([next(found) for _ in own], n)
+            if own
+            else [ScoredText(line * (line == BOUNDARY), 0.0)] * n
+            for line, own in zip(lines, segments, strict=True)
+        ]
+
+    def segments(self, lines: Iterable[str], first_line: int, split: bool | None) -> list[list[list[str]]]:
+        """For each cleaned line, the pieces of each segment that is searched alone. One that is too long is refused."""
+        texts = (self.typed.sentences(line, split) if self.typed else [line] for line in lines)
+        return [
+            [tokenized(self.source_vocabulary, [text], number)[0] for text in own]
+            for number, own in enumerate(texts, first_line)
+        ]
+
+    def _unknown(self, segments: list[list[list[str]]], first_line: int) -> dict[int, list[str]]:
+        """The pieces outside the vocabulary, by the number of their line."""
+        lines = ([piece for pieces in line for piece in pieces] for line in segments)
+        found = ([x for x, i in zip(line, self.source_vocabulary.ids(line), strict=True) if i == UNK] for line in lines)
+        return {number: pieces for number, pieces in enumerate(found, first_line) if pieces}
+
+    def _n_best(
+        self,
+        pieces: list[list[str]],
+        n: int,
+        config: DecodeConfig,
+        shortlist: Sequence[int] | None,
+        replace_unknown: Replacement,
+    ) -> list[list[ScoredText]]:
+        """The `n` best translations of each segment."""
         ids = [self.source_vocabulary.ids(sentence) for sentence in pieces]
         frequent, extra = (0, None) if shortlist is None else self._candidates(ids, pieces, shortlist)
 
-        results = [[Translation("", 0.0)] * n for _ in pieces]
+        results = [[ScoredText("", 0.0)] * n for _ in pieces]
         with explaining_memory("Lower --batch_size or --beam_size, or use --shortlist."):
             # Every batch is started before the first is read, so the device does not wait for the host.
             started = [
@@ -169,9 +204,9 @@ class Translator:
                 self.unfinished += int((words[: len(rows), 0] != EOS).all(-1).sum())
                 for row, index in enumerate(rows):
                     results[index] = [
-                        Translation(self._text(chosen, attended, pieces[index], replace_unknown), float(score))
+                        ScoredText(self._text(chosen, attended, pieces[index], replace_unknown), float(score))
                         if score > NOTHING
-                        else Translation("", -np.inf)
+                        else ScoredText("", -np.inf)
                         for score, chosen, attended in zip(scores[row], words[row], sources[row], strict=True)
                     ]
         return results
@@ -257,13 +292,13 @@ class Translator:
         candidates = _padded(extra, (shape[0], _power_of_two(max(256, *map(len, extra))))) if extra else None
         sources = search.Sources(_padded(([*sentence, EOS] for sentence in ids), shape), limits, candidates)
         groups = search.group(self.members)
-        plan = search.Plan(
+        settings = search.SearchSettings(
             tuple(groups), self.combination, config.beam_size, limit(shape[1]), frequent, config.length_penalty
         )
         weights = np.array([self.weights[i] for indices in groups.values() for i in indices], np.float32)
         params = [[self.members[i].params for i in indices] for indices in groups.values()]
         mesh = self.members[0].blueprint.mesh
-        return search.search(plan, params, weights / weights.sum(), place_batch(pad_rows(sources, mesh), mesh))
+        return search.search(settings, params, weights / weights.sum(), place_batch(pad_rows(sources, mesh), mesh))
 
     def _text(self, words: np.ndarray, sources: np.ndarray, source: list[str], how: Replacement) -> str:
         tokens, pieces = self.target_vocabulary.tokens, []

@@ -45,8 +45,8 @@ class Adaptive(OutputLayer):
     def exact_loss(self, params: Params, tokens: Tokens) -> Array:
         def cross_entropy(name: str, tokens: Tokens, block: int) -> Array:
             rows = params[f"{name}_rows"]
-            plan = blocks.plan(len(rows), block, len(rows), self.shards, self.dtype)
-            return blocks.cross_entropy(plan, rows, params[f"{name}_bias"], tokens, 0.0)
+            sizes = blocks.blocking(len(rows), block, len(rows), self.shards, self.dtype)
+            return blocks.cross_entropy(sizes, rows, params[f"{name}_bias"], tokens, blocks.Smoothing(0.0))
 
         total, head_targets, count = jnp.float32(0), tokens.targets, len(tokens.targets)
         for k, (first, end) in enumerate(self._clusters):

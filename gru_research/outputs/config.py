@@ -34,6 +34,11 @@ class OutputConfig(Settings):
     partition_size: int = setting(
         30_000, "Most distinct words in a partition (tau).", least=8, needs=_kind("partitioned")
     )
+    correct_partitions: bool = setting(
+        True,
+        "In training, subtract from each word's logit the log of its share of the partitions.",
+        needs=_kind("partitioned"),
+    )
     group_by_vocabulary: bool = setting(
         False, "Put sentences with similar words together.", topic="translation", needs=_kind("partitioned")
     )

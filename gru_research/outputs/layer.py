@@ -23,11 +23,15 @@ IMPOSSIBLE = -1e30
 
 
 class Tokens(NamedTuple):
-    """The positions to predict. Padding has weight zero."""
+    """The positions to predict. Padding has weight zero.
+
+    Where the words are a partition's, `log_shares` is the log of the share of steps that have each in their partition.
+    """
 
     hidden: Float[Array, "N R"]
     targets: Int[Array, " N"]
     weights: Float[Array, " N"]
+    log_shares: Float[Array, " P"] | None = None
 
 
 class Shortlist(NamedTuple):

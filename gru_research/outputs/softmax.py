@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,7 +17,9 @@ from gru_research.outputs.layer import IMPOSSIBLE, OutputLayer, Params, Predicto
 class Softmax(OutputLayer):
     """p(word) is proportional to exp(table[word] . hidden + word_bias[word]).
 
-    With a `partition_size` (Jean et al. 2015), `loss` is given only the rows of the current partition.
+    With a `partition_size` (Jean et al. 2015), `loss` is given only the rows of the current partition. A word
+    that is in a share s of the partitions is 1 / s times as frequent in them as in the corpus. So `loss` subtracts
+    log s from its logit, and the parameters learn the distribution over all words.
     """
 
     partition_size: int = 0
@@ -27,10 +30,18 @@ class Softmax(OutputLayer):
         return {"table": word_table(key, self.size, width, self.shards), "word_bias": bias}
 
     def _cross_entropy(self, params: Params, tokens: Tokens, words: int, smoothing: Rate) -> Array:
-        plan = blocks.plan(words, len(tokens.targets), len(params["table"]), self.shards, self.dtype)
-        return blocks.cross_entropy(
-            plan, params["table"], params["word_bias"], tokens, None if is_off(smoothing) else smoothing
-        )
+        table, bias, spread = params["table"], params["word_bias"], None
+        if tokens.log_shares is not None:
+            bias = bias - self._own(tokens.log_shares, len(bias))
+            # Over an epoch, each word then gets an equal part of the smoothing, as under the exact softmax.
+            spread = self._own(jax.nn.softmax(-tokens.log_shares), len(bias))
+        sizes = blocks.blocking(words, len(tokens.targets), len(table), self.shards, self.dtype)
+        smoothed = None if is_off(smoothing) else blocks.Smoothing(smoothing, spread)
+        return blocks.cross_entropy(sizes, table, bias, tokens._replace(log_shares=None), smoothed)
+
+    def _own(self, by_word: Array, rows: int) -> Array:
+        """This shard's `rows` of a value for each word of a partition. Spare rows get 0."""
+        return jnp.take(by_word, self.shards.first(rows) + jnp.arange(rows), mode="fill", fill_value=0)
 
     def exact_loss(self, params: Params, tokens: Tokens) -> Array:
         return self._cross_entropy(params, tokens, self.size, 0.0)

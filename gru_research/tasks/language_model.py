@@ -15,7 +15,7 @@ from flax import nnx
 from jax import Array, lax
 
 from gru_research.core.errors import UserError
-from gru_research.core.mesh import VOCAB, Shards
+from gru_research.core.mesh import VOCAB, Shards, Whole
 from gru_research.core.noise import Dropout, is_off
 from gru_research.core.numerics import compute_dtype
 from gru_research.core.symbols import PAD, UNK
@@ -145,8 +145,12 @@ class LanguageModelTask(Task):
         _log.info(f"An epoch has {partitions.count:,} partitions.")
         return partitions
 
-    def batch(self, step: int) -> Batch:
-        return self._partitions.at(step)[2] if self._partitions else self._windows.at(step)
+    def batch(self, step: int) -> dict[str, Any]:
+        if not self._partitions:
+            return self._windows.at(step)
+        _, rows, batch = self._partitions.at(step)
+        is_corrected = self.config.output.correct_partitions
+        return batch | ({"log_shares": Whole(self._partitions.log_shares(rows))} if is_corrected else {})
 
     def partition_of(self, step: int) -> Partition | None:
         if not self._partitions:
@@ -182,7 +186,7 @@ class LanguageModelTask(Task):
     def initial_carry(self, model: LanguageModel) -> States:
         return model.initial_states(self.config.data.batch_size)
 
-    def loss(self, model: LanguageModel, batch: dict[str, Array], carry: States, dropout: Dropout) -> Loss:
+    def loss(self, model: LanguageModel, batch: dict[str, Any], carry: States, dropout: Dropout) -> Loss:
         dropout = dataclasses.replace(dropout, locked=self.config.model.dropout.locked)
         targets, rows = batch["targets"].T, len(batch["targets"])
         weights = jnp.asarray(batch.get("weights", batch["targets"] != PAD), jnp.float32).T
@@ -193,7 +197,10 @@ class LanguageModelTask(Task):
             carry,
         )
         reading = model.read(batch["inputs"].T, states, dropout)
-        total = model.loss(reading, targets, weights, dropout, self.hyperparameters["output.label_smoothing"])
+        log_shares = batch["log_shares"].value if "log_shares" in batch else None
+        total = model.loss(
+            reading, targets, weights, dropout, self.hyperparameters["output.label_smoothing"], log_shares
+        )
         metrics = {
             "bits_per_character": total / math.log(2) * batch["tokens_per_character"][0],
             "unknown_share": (weights * (targets == UNK)).sum(),

@@ -22,7 +22,6 @@ from gru_research.data.codes import UNSEEN, Scale, hide_rare
 from gru_research.data.dataset import INPUT_FILES, TARGET_FILES, Dataset
 from gru_research.data.examples import Examples
 from gru_research.data.npz import TargetKind
-from gru_research.data.tables import is_table
 from gru_research.data.vocabulary import Vocabulary
 from gru_research.models.blueprint import Blueprint, Params, arrays_of
 from gru_research.models.predictor import Pooling, Predictor
@@ -68,8 +67,6 @@ class _Supervised(Task):
     @classmethod
     def implied_settings(cls, config: Config) -> Mapping[str, Any]:
         implied: dict[str, Any] = {}
-        if is_table(config.data.train_file):
-            implied |= {"data.source_column": "", "data.target_column": ""}
         if config.data.options.get("targets") == "step":
             # A backward pass would show each step its future, which in a series is often the very target.
             implied["model.bidirectional"] = False

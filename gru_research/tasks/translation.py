@@ -1,9 +1,8 @@
-"""Translation of parallel text, and trained translators."""
+"""Translation of parallel text."""
 
 import functools
 import logging
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,25 +10,29 @@ import numpy as np
 from flax import nnx
 
 from gru_research.core.errors import UserError
-from gru_research.core.mesh import VOCAB, Shards, pad_rows
+from gru_research.core.mesh import VOCAB, Shards, Whole, pad_rows
 from gru_research.core.noise import Dropout
-from gru_research.core.numerics import compute_dtype
+from gru_research.core.numerics import compute_dtype, platform
 from gru_research.core.symbols import EOS, PAD
-from gru_research.core.text import PathLike, read_lines
+from gru_research.core.text import PathLike
 from gru_research.data.batches import Batch, Batches, evaluation_batches
 from gru_research.data.buckets import longest
 from gru_research.data.corpus import Corpus, load_corpus
-from gru_research.data.dictionary import Dictionary, learn_dictionary, read_dictionary
+from gru_research.data.dictionary import Dictionary, affordable_pairs, learn_dictionary
+from gru_research.data.pair_tables import Direction
 from gru_research.data.pairs import Pairs, TextPairs, encode
 from gru_research.data.partitions import Partitions
-from gru_research.data.tsv import read_tsv
+from gru_research.data.profile import Profile
+from gru_research.data.sources import own_files
 from gru_research.data.vocabulary import SPECIALS, Vocabulary
 from gru_research.decoding.config import MODEST_BATCH
-from gru_research.evaluation.bleu import bleu_metric, corpus_bleu
+from gru_research.evaluation.bleu import bleu_metric, run_bleu
+from gru_research.formats.tables import is_table
 from gru_research.models.blueprint import Params, arrays_of
 from gru_research.models.search import Member
 from gru_research.models.seq2seq import Seq2Seq
 from gru_research.models.translator import Translator, tokenized
+from gru_research.tasks.trained_translator import TrainedTranslator
 from gru_research.training.config import Config
 from gru_research.training.directory import RunDirectory
 from gru_research.training.objective import evaluation_dropout
@@ -37,7 +40,7 @@ from gru_research.training.task import Loss, Partition, ProbeBatch, Task, task
 
 _log = logging.getLogger(__name__)
 _SIDES = ("source", "target")
-_DICTIONARY, _TRANSLATIONS = "dictionary.npz", "test.translations.txt"
+_DICTIONARY, _PROFILE, _TRANSLATIONS = "dictionary.npz", "source.profile.json", "test.translations.txt"
 _SAMPLES = 5
 
 
@@ -48,9 +51,10 @@ class TranslationTask(Task):
     name = "translation"
     metric = ("bleu", "max")
     setting_topics = (
-        *("translation", "text", "table", "holdout", "buckets", "batch_tokens", "embeddings", "directions", "words"),
+        *("translation", "files", "text", "table", "holdout"),
+        *("buckets", "batch_tokens", "embeddings", "directions", "words"),
     )
-    file_names = (*(f"{side}.vocabulary.json" for side in _SIDES), _DICTIONARY, _TRANSLATIONS)
+    file_names = (*(f"{side}.vocabulary.json" for side in _SIDES), _DICTIONARY, _PROFILE, _TRANSLATIONS)
     per_device = True
 
     @classmethod
@@ -87,6 +91,17 @@ class TranslationTask(Task):
         return self._stored_vocabularies or self.corpus.vocabularies
 
     @functools.cached_property
+    def profile(self) -> Profile:
+        """The form of the text on which the stored run was trained."""
+        assert self.stored is not None
+        if not (self.stored.path / _PROFILE).exists():
+            return Profile.estimate(self.vocabularies[0])
+        try:
+            return Profile.from_json((self.stored.path / _PROFILE).read_bytes())
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{self.stored.path / _PROFILE} is damaged: {error}.") from error
+
+    @functools.cached_property
     def _batches(self) -> Batches:
         return Batches(self.corpus.train, self.config.data, self.config.seed)
 
@@ -102,10 +117,13 @@ class TranslationTask(Task):
         return partitions
 
     def _text(self, split: str) -> TextPairs | None:
-        data = self.config.data
         # A trained run is scored on a new file even if its training corpus is gone.
-        if split == "test" and self.stored and data.test_tsv and "corpus" not in vars(self):
-            return read_tsv(data.test_tsv, data)
+        if split == "test" and self.stored and "corpus" not in vars(self):
+            source, target = self.profile.languages
+            if files := own_files(self.config.data, split, lambda: Direction((source, target))):
+                pairs = TextPairs.of(files.read()[split])
+                files.check_filled(split, len(pairs.filled()))
+                return pairs
         return getattr(self.corpus, split)
 
     def data_fingerprint(self) -> str:
@@ -114,13 +132,19 @@ class TranslationTask(Task):
     def store_files(self, directory: RunDirectory) -> None:
         for side, vocabulary in zip(_SIDES, self.vocabularies, strict=True):
             directory.write(f"{side}.vocabulary.json", vocabulary.to_json())
+        directory.write(_PROFILE, self.corpus.profile.to_json())
 
     @classmethod
     def testing_on(cls, path: PathLike) -> dict[str, Any]:
-        return {"data.test_tsv": path, "data.test_source": "", "data.test_target": ""}
+        unset = {f"data.test_{kind}": "" for kind in ("file", "tsv", "source", "target")}
+        return unset | {"data.test_file" if is_table(path) else "data.test_tsv": path}
 
-    def batch(self, step: int) -> Batch:
-        return pad_rows(self._partitions.at(step)[1] if self._partitions else self._batches.at(step), self.mesh)
+    def batch(self, step: int) -> dict[str, Any]:
+        if not self._partitions:
+            return pad_rows(self._batches.at(step), self.mesh)
+        partition, batch = self._partitions.at(step)
+        correction = {"log_shares": Whole(partition.log_shares)} if self.config.output.correct_partitions else {}
+        return pad_rows(batch, self.mesh) | correction
 
     def partition_of(self, step: int) -> Partition | None:
         if not self._partitions:
@@ -173,7 +197,8 @@ class TranslationTask(Task):
         beam_size = decode.valid_beam_size if split == "valid" else decode.beam_size
         # Kept for `further_results`, which follows the scores of the test set.
         self._translations = self._translator(model).translate(pairs.source, beam_size=beam_size)
-        bleu = corpus_bleu(self._translations, [pairs.target], decode.bleu_tokenize or None)
+        literal = self.config.data.literal
+        bleu = run_bleu(self._translations, pairs.target, decode.bleu_tokenize, literal=literal, warn=split == "test")
         return {"bleu": bleu.score, "signature": bleu.signature}
 
     def further_results(self, model: Seq2Seq, directory: RunDirectory) -> dict[str, Any]:
@@ -194,10 +219,22 @@ class TranslationTask(Task):
                 {"source": source, "reference": reference, "translation": translation}
                 for source, reference, translation in zip(sources, shown.target, translations, strict=False)
             ]
-        if self.config.decode.dictionary and directory.writes and not (directory.path / _DICTIONARY).exists():
-            _log.info("Learning the dictionary (decode.dictionary).")
-            translator.dictionary.save(directory.path / _DICTIONARY)
+        if self.config.decode.dictionary and directory.writes:
+            self._store_dictionary(directory)
         return results
+
+    def _pairs_to_align(self, directory: RunDirectory) -> int:
+        """How many pairs a dictionary may learn from, given how long the run has trained."""
+        steps = max((row["step"] for row in directory.metrics()), default=0)
+        epochs = steps * self.config.train.accumulate / self._batches.steps_per_epoch
+        return affordable_pairs(self.corpus.train, epochs, on_cpu=platform() == "cpu")
+
+    def _store_dictionary(self, directory: RunDirectory) -> None:
+        path, pairs = directory.path / _DICTIONARY, self._pairs_to_align(directory)
+        # A run that was extended can afford a larger sample.
+        if not path.exists() or 0 < Dictionary.load(path).sample < pairs:
+            _log.info(f"Learning the dictionary from {pairs:,} pairs (decode.dictionary).")
+            learn_dictionary(self.corpus, pairs).save(path)
 
     # Trained runs.
 
@@ -253,58 +290,8 @@ class TranslationTask(Task):
             return Dictionary.load(self.stored.path / _DICTIONARY)
         _log.info(f"{self.stored} stores no dictionary, so one is learnt from its training data.")
         self._check_corpus(self.stored)
-        return learn_dictionary(self.corpus)
+        return learn_dictionary(self.corpus, self._pairs_to_align(self.stored))
 
     @classmethod
-    def as_loaded(cls, runs: Sequence[Any], **choices: Any) -> "TrainedTranslator":
+    def as_loaded(cls, runs: Sequence[Any], **choices: Any) -> TrainedTranslator:
         return TrainedTranslator(runs, **choices)
-
-
-class TrainedTranslator(Translator):
-    """A `Translator` of stored runs. Its `config`, `model` and `evaluate` are those of the first."""
-
-    def __init__(
-        self, runs: Sequence[Any], dictionary: PathLike | None = None, encoding: str = "utf-8", **ensemble: Any
-    ) -> None:
-        _check_vocabularies(runs)
-        self._runs, first = runs, runs[0].task
-        source, target = first.vocabularies
-        given = read_dictionary(dictionary, source, target, encoding) if dictionary else None
-        find_dictionary = first.stored_dictionary if given is None else lambda: given
-        members = [run.task.member(run.arrays) for run in runs]
-        super().__init__(members, source, target, first.config.decode, find_dictionary, **ensemble)
-        self.config: Config = runs[0].config
-
-    @property
-    def model(self) -> Seq2Seq:
-        """The NNX module."""
-        return self._runs[0].model
-
-    def evaluate(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-        """As `Trained.evaluate`. A file to score is a TSV of pairs."""
-        if len(self._runs) > 1:
-            raise UserError("evaluate takes one run. To score an ensemble, use translate and then score.")
-        return self._runs[0].evaluate(*arguments, **keywords)
-
-    def predict(self, inputs: Any, encoding: str = "utf-8") -> list[str]:
-        """The translation of each sentence in a list, or in a file of that name."""
-        is_file = isinstance(inputs, str | os.PathLike)
-        return self.translate(read_lines(inputs, encoding) if is_file else inputs)
-
-    def stream(self, *arguments: Any, **keywords: Any) -> Any:
-        """Raises: a translator needs a source."""
-        raise UserError("A translation run generates only from a source. Use translate.")
-
-    generate = stream
-
-
-def _check_vocabularies(runs: Sequence[Any]) -> None:
-    for run in runs[1:]:
-        for side, ours, theirs in zip(_SIDES, runs[0].task.vocabularies, run.task.vocabularies, strict=True):
-            cuts = [(vocabulary.tokenizer.name, vocabulary.tokenizer.state()) for vocabulary in (ours, theirs)]
-            if cuts[0] != cuts[1] or ours.tokens != theirs.tokens:
-                raise UserError(
-                    f"{runs[0].directory} and {run.directory} have different {side} vocabularies ({len(ours):,} "
-                    f"{cuts[0][0]} and {len(theirs):,} {cuts[1][0]} pieces). An ensemble combines probabilities "
-                    "word by word, so its members must be trained on the same data with the same tokenizer settings."
-                )

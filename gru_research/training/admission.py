@@ -22,7 +22,7 @@ def define_run(
     if stored and stored.inherited:
         config = inheriting(config, stored)
         kept = ", ".join(f"{key}={value}" for key, value in stored.inherited.items())
-        _log.warning(f"{directory} began under an earlier release's sgd, which it keeps: {kept}.")
+        _log.warning(f"{directory} began under an earlier release, whose settings it keeps: {kept}.")
     definition = Definition(config, fine_tuning.files_for(config, directory), traced)
     check_directory(definition, directory, stored)
     if not in_sweep:

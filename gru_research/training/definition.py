@@ -199,8 +199,9 @@ def inheriting(config: Config, stored: Identity) -> Config:
     """`config` with what a stored run has `inherited`, wherever `config` leaves that at its default."""
     if not stored.inherited or config.optimizer.name != stored.config.optimizer.name:
         return config
-    entries = config.entries()
-    return config.override({key: value for key, value in stored.inherited.items() if not entries.get(key)})
+    entries, defaults = config.entries(), Config().entries()
+    unset = [key for key in stored.inherited if not entries.get(key) or entries[key] == defaults.get(key)]
+    return config.override({key: stored.inherited[key] for key in unset})
 
 
 def refuse_unread(keys: Iterable[str], tasks: Iterable[str]) -> None:

@@ -1,7 +1,8 @@
 """Reads runs of format 1. Nothing is converted in place: a run that resumes writes its next files in today's format.
 
-Format 1 differs in three ways. It knew a user's cell by its source text. Its SGD averaged the gradients where today's
+Format 1 differs in five ways. It knew a user's cell by its source text. Its SGD averaged the gradients where today's
 sums them. Its checkpoints kept each of the optimiser's slots as an entry, where today's keep the whole state as one.
+It read a corpus literally, by default from columns 1 and 2. And it trained on partitions without a correction.
 """
 
 import ast
@@ -19,12 +20,13 @@ from gru_research.cells.definition import Cell
 
 SOURCE_TEXT = "source text"  # Stands in a fingerprint for the libraries.
 
+_SPLITS = ("train_", "valid_", "test_")
 _SLOTS = {"mu": "mu", "nu": "nu", "e_g": "e_g", "e_x": "e_x", "trace": "ema"}
 
 
 def migrate_config(stored: dict[str, Any]) -> dict[str, Any]:
     """The content of a `config.json` in format 2."""
-    cell, optimizer, inherited = stored["fingerprints"]["cell"], stored["optimizer"], dict[str, float]()
+    cell, optimizer, inherited = stored["fingerprints"]["cell"], stored["optimizer"], _inherited_by_translation(stored)
     if optimizer["name"] == "sgd":
         inherited |= {"optimizer.options.dampening": optimizer["momentum"]} if optimizer["momentum"] else {}
         inherited |= {} if optimizer["learning_rate"] else {"optimizer.learning_rate": 0.5}
@@ -37,6 +39,20 @@ def migrate_config(stored: dict[str, Any]) -> dict[str, Any]:
         "inherited": inherited,
         "steps_per_epoch": 0,
     }
+
+
+def _inherited_by_translation(stored: dict[str, Any]) -> dict[str, Any]:
+    data, inherited = stored["data"], dict[str, Any]()
+    if data["task"] != "translation":
+        return inherited
+    named = {key.partition("_")[2] for key, value in data.items() if value and key.startswith(_SPLITS)}
+    if named:
+        inherited["data.literal"] = True
+    if "tsv" in named:
+        inherited |= {f"data.{key}": data[key] for key in ("source_column", "target_column")}
+    if stored["output"]["kind"] == "partitioned":
+        inherited["output.correct_partitions"] = False
+    return inherited
 
 
 def is_old_checkpoint(notes: dict[str, Any]) -> bool:

@@ -103,3 +103,16 @@ def test_mistakes(capsys, monkeypatch, flags, message):
     by_name = {flag.partition("=")[0]: flag for flag in [*FILES, "--translation=translation", *flags.split()]}
     assert main(list(by_name.values())) == 1
     assert message in capsys.readouterr().err
+
+
+def test_paragraph_marks_are_boundaries_and_no_sentences(capsys):
+    marked = {"源 文": SOURCE, "translation": TRANSLATION, "target": TARGET}
+    write({name: ["<p>", *lines[:-1], "<p>", lines[-1]] for name, lines in marked.items()})
+    assert main([*FILES, "--translation=translation"]) == 0
+    out, err = capsys.readouterr()
+    assert [row.split("\t")[3] for row in out.splitlines()] == ["[1, 2]:[1]", "[3]:[2]", "[5]:[4]"]
+    assert "0 source and 0 target lines" in err
+
+    write({name: [lines[0], "<p>", *lines[1:]] for name, lines in marked.items() if name != "target"})
+    assert main([*FILES, "--translation=translation", "--format=beads"]) == 0
+    assert "[0, 2]" not in capsys.readouterr().out

@@ -97,3 +97,36 @@ assert not main(["align", "--source=first", "--translation=first", "--target=ref
 assert "jax" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
+
+
+def test_the_same_text_scores_alike_in_every_form(cases, capsys):
+    def bleu(hypotheses, *references, flags=()):
+        return score(capsys, f"--hypotheses={hypotheses}", *(f"--references={x}" for x in references), *flags)["bleu"]
+
+    hyp, ref, ref2 = ((cases / name).read_text().splitlines() for name in ("hyp", "ref", "ref2"))
+    one, two = (pytest.approx(sacrebleu.corpus_bleu(hyp, each).score) for each in ([ref], [ref, ref2]))
+    assert bleu(cases / "hyp", cases / "ref", cases / "ref2") == two
+    assert bleu(cases / "hyp.sgm", cases / "ref.sgm") == bleu(cases / "hyp", cases / "ref.sgm") == one
+    assert bleu(cases / "hyp.bpe", cases / "ref.bpe", flags=["--marks=remove"]) == one
+
+    Path("joined").write_text("".join(f"{a}\t{b}\n" for a, b in zip(ref, ref2, strict=True)))
+    assert bleu(cases / "hyp", "joined", flags=["--num_refs=2"]) == two
+    Path("all.tsv").write_text(
+        "".join("\t".join(row) + "\n" for row in [("hyp", "ref1", "ref2"), *zip(hyp, ref, ref2, strict=True)])
+    )
+    assert bleu("all.tsv", "all.tsv") == two and bleu("all.tsv", "all.tsv#ref1") == one
+    for name, lines in (("h", hyp), ("r", ref)):
+        Path(name).write_text("\n".join([*lines[:2], "<p>", *lines[2:]]))
+    assert bleu("h", "r") == one
+
+    Path("tagged").write_bytes((cases / "ref.sgm").read_bytes())
+    for flags, cause in (
+        ((cases / "hyp.bpe", cases / "ref.bpe"), "@@"),
+        ((cases / "hyp", "joined"), "--num_refs"),
+        (("joined", cases / "ref"), "tabs"),
+        (("tagged", "tagged"), "markup"),
+    ):
+        assert main(["score", f"--hypotheses={flags[0]}", f"--references={flags[1]}"]) == 1
+        assert cause in capsys.readouterr().err
+    assert main(["score", "--hypotheses=all.tsv#1", "--references=all.tsv#2", "--output=all.tsv"]) == 1
+    assert "also an input" in capsys.readouterr().err

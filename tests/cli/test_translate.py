@@ -1,6 +1,12 @@
+import itertools
+import json
+import shutil
 import subprocess
 import sys
 
+import pytest
+
+from gru_research import load
 from gru_research.cli.main import main
 
 
@@ -33,3 +39,31 @@ def test_a_pipe_is_answered_line_by_line(toy_run):
             process.stdin.write(line)
             assert process.stdout.readline() == line.replace("s", "t")
     assert process.returncode == 0
+
+
+def test_lines_as_people_type_them(toy_run, tmp_path, capsys):
+    lines = ["s3 s7 s1", "\u200b\u00ad \u2060", "s5 s\u200b6", "s1 whale s2 shark", "<p>"]
+    (tmp_path / "typed").write_text("\n".join(lines))
+    assert main(["translate", f"--workdir={toy_run}", f"--input={tmp_path / 'typed'}"]) == 0
+    out, err = capsys.readouterr()
+    assert [out.splitlines()[i] for i in (0, 1, 2, 4)] == ["t3 t7 t1", "", "t5 t6", "<p>"]
+    assert "Unknown source pieces: 2, in 1 line" in err and "line 4: 2 ('whale', 'shark')" in err
+
+
+def test_each_sentence_of_a_line_is_translated_unless_the_model_knows_paragraphs(toy_run, tmp_path):
+    sentences, model = ["s3 s7 s1 .", "s5 s6 ?", "s2 s9 s4 s8 ."], load(toy_run)
+    alone, line = model.n_best(sentences, 2), " ".join(sentences)
+    assert model.translate([line, " ".join(sentences * 2)]) == [
+        " ".join([x[0].text for x in alone] * n) for n in (1, 2)
+    ]
+    every = sorted((sum(x.score for x in each) / 3 for each in itertools.product(*alone)), reverse=True)
+    assert [x.score for x in model.n_best([line], 2)[0]] == pytest.approx(every[:2], abs=1e-4)
+
+    whole = model.translate([line], split_sentences=False)
+    assert whole != model.translate([line])
+    (shutil.copytree(toy_run, tmp_path / "run") / "source.profile.json").write_text('{"has_paragraphs": true}')
+    assert load(tmp_path / "run").translate([line]) == whole
+    # A test set is scored a line at a time.
+    (tmp_path / "test.jsonl").write_text(json.dumps({"target": whole[0], "source": line}))
+    assert model.evaluate(tmp_path / "test.jsonl")["bleu"] == pytest.approx(100)
+    assert model.predict(tmp_path / "test.jsonl") == model.translate([line])

@@ -1,3 +1,4 @@
+import collections
 import itertools
 import math
 
@@ -142,3 +143,18 @@ def test_grouping_finds_topics(files):
     batches = Batches(load_corpus(files(lines, lines)).train, DataConfig(batch_size=8), 0)
     partitions = Partitions(batches, 100, 404, 404, joint=False, group=True)
     assert 2 * partitions.count < partitions.count_ungrouped
+
+
+@pytest.mark.parametrize(("joint", "group"), [(False, False), (False, True), (True, False)])
+def test_each_word_comes_with_its_share_of_the_epochs_steps(joint, group, random_pairs):
+    partitions = Partitions(
+        Batches(random_pairs(150, longest=8), DataConfig(batch_size=4), 0), 60, 200, 200, joint, group
+    )
+    for epoch in 0, 3:
+        steps = range(epoch * partitions.steps_per_epoch, (epoch + 1) * partitions.steps_per_epoch)
+        seen = [partitions.at(step)[0] for step in steps]
+        counts = collections.Counter(word for partition in seen for word in partition.target_rows.tolist())
+        for partition in seen:
+            shares = [counts[word] / len(steps) for word in partition.target_rows.tolist()]
+            np.testing.assert_allclose(np.exp(partition.log_shares), shares, rtol=1e-5)
+        assert min(counts.values()) < len(steps) / 4

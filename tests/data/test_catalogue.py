@@ -75,7 +75,7 @@ def hint():
 
 def read(corpus, **settings):
     (source,) = find_sources(DataConfig(corpus=corpus, **settings))
-    return {split: (*pairs.source, *pairs.target) for split, pairs in source.read().items()}
+    return {split: sum(zip(*pairs, strict=True), ()) for split, pairs in source.read().items()}
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import logging
 import random
 import subprocess
 import sys
+import tracemalloc
 import unicodedata
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 from gru_research.core.errors import UserError
 from gru_research.core.symbols import UNK
-from gru_research.data import grammar
+from gru_research.data import grammar, preparation, profile, spool
 from gru_research.data.config import DataConfig
 from gru_research.data.corpus import load_corpus
 
@@ -59,9 +60,9 @@ def test_tsv(header, settings, files, tmp_path):
     [
         ("a\tb\nc\td\te\n", {}, "line 2 has 3 columns"),
         ("a\tb\nc\n", {}, "line 2 has 1 columns"),
-        ("a,b\n", {}, "line 1 has no column 2"),
+        ("a,b\n", {}, "line 1 .*one column"),
         ("a\tb\n", {"source_column": 0}, "no column 0"),
-        ("a\tb\n", {"source_column": 2}, "both column 2"),
+        ("a\tb\n", {"source_column": 2, "target_column": 2}, "both column 2"),
         ("english\tb\n", {"source_column": "englsh"}, "Did you mean 'english'"),
         ("", {}, "train set is empty"),
         ("a b\tc\n", {"max_length": 1}, "longer than data.max_length"),
@@ -125,9 +126,11 @@ def test_the_cache_serves_and_mends(files, cache, caplog):
     load_corpus(config.override({"batch_size": 3}), first.vocabularies)
     assert "Tokenising" not in caplog.text
 
-    (path,) = cache.glob("corpora/*")
-    whole = path.read_bytes()
-    for damaged in b"", whole[:200], whole.replace(b"third", b"thirt"):
+    (notes,), (ids,) = cache.glob("corpora/*.npz"), cache.glob("corpora/*.bin")
+    whole = notes.read_bytes()
+    damage = [b"", whole[:200], whole.replace(b"third", b"thirt")]
+    for path, damaged in (*((notes, content) for content in damage), (ids, ids.read_bytes()[::-1]), (ids, b"")):
+        path.unlink()
         path.write_bytes(damaged)
         caplog.clear()
         assert text_of(load_corpus(config)) == [SOURCE, TARGET]
@@ -168,3 +171,30 @@ def test_multi30k(shared_data):
     corpus = load_corpus(DataConfig(corpus="multi30k", source_language="de"))
     assert [len(corpus.train), len(corpus.valid), len(corpus.test)] == [29_000, 1014, 1000]
     assert corpus.test.target[0].startswith("A man")
+
+
+def test_held_out_sets_and_fingerprints_are_those_of_the_first_release(files, monkeypatch):
+    monkeypatch.setattr(spool, "_BYTES_READ_AT_ONCE", 100)
+    rng = random.Random(0)
+    source, target = ([f"w{rng.randrange(900)} é" * (rng.random() < 0.97) for _ in range(300)] for _ in "st")
+    corpus = load_corpus(files(source, target, holdout=20, max_pairs=200, joint_vocabulary=True, vocab_size=100))
+    assert (corpus.fingerprint[:16], corpus.target_vocabulary.fingerprint[:16]) == (
+        "2c385d5ebd47ac11",
+        "86e48bc178cde4a4",
+    )
+    assert corpus.dropped["empty"] == sum(not (s and t) for s, t in zip(source, target, strict=True))
+
+
+def test_memory_does_not_grow_with_the_text(files, monkeypatch):
+    monkeypatch.setattr(spool, "_BYTES_READ_AT_ONCE", 10_000)
+    monkeypatch.setattr(spool, "_PAIRS_WRITTEN_AT_ONCE", 10)
+    monkeypatch.setattr(profile, "_SAMPLE_LINES", 10)
+    monkeypatch.setattr(preparation, "_IDS_AT_ONCE", 1000)
+    lines = [" ".join([f"{'long' * 150}{n % 7}"] * 10) for n in range(3000)]
+    config = files(lines, lines, tokenizer="space", holdout=0)
+    tracemalloc.start()
+    corpus = load_corpus(config)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(corpus.train) == 3000 and peak < sum(map(len, lines))
+    assert not corpus.train.source.ids.flags.owndata and corpus.train.source.ids.itemsize == 1

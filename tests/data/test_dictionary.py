@@ -5,8 +5,9 @@ from etils import epath
 from gru_research.core.errors import UserError
 from gru_research.core.symbols import PAD, UNK
 from gru_research.data import aligner
+from gru_research.data import dictionary as dictionary_module
 from gru_research.data.corpus import load_corpus
-from gru_research.data.dictionary import Dictionary, learn_dictionary, read_dictionary
+from gru_research.data.dictionary import Dictionary, affordable_pairs, learn_dictionary, read_dictionary
 from gru_research.data.shortlist import candidates, coverage
 
 
@@ -92,3 +93,18 @@ def test_candidates_and_coverage(vocabularies):
     lists = candidates([source.ids(line) for line in pieces], pieces, Dictionary(table), target, y, 1)
     assert [extra.tolist() for extra in lists] == [[z], [tom], []]
     assert coverage(lists, y, [[w, z, y], [tom, z], [UNK]]) == 3 / 6
+
+
+def test_the_sample_grows_with_training_and_is_remembered(files, random_pairs, tmp_path, monkeypatch):
+    pairs = random_pairs(2000)
+    assert affordable_pairs(pairs, 0, on_cpu=False) == 2000
+    monkeypatch.setattr(dictionary_module, "_LEAST_LINKS", 1000)
+    sizes = [affordable_pairs(pairs, epochs, on_cpu=False) for epochs in (0, 0.1, 0.5, 100)]
+    assert 0 < sizes[0] < sizes[1] < sizes[2] < sizes[3] == 2000
+    links = sizes[2] / 2000 * sum(len(pairs.source[i]) * len(pairs.target[i]) for i in range(2000))
+    assert links == pytest.approx(8 * 0.5 * len(pairs.target.ids), rel=0.01)
+
+    corpus = load_corpus(files([f"s{n}" for n in range(50)], [f"t{n}" for n in range(50)]))
+    learn_dictionary(corpus, 20).save(path := epath.Path(tmp_path) / "dictionary.npz")
+    stored = Dictionary.load(path)
+    assert stored.sample == stored.translations.any(1).sum() == 20 and learn_dictionary(corpus, 50).sample == 0

@@ -12,7 +12,7 @@ from gru_research import UserError
 from gru_research.data.columns import NUMBERS
 from gru_research.data.config import DataConfig
 from gru_research.data.labelled import read_labelled, read_texts
-from gru_research.data.tables import read_rows
+from gru_research.formats.tables import read_rows
 
 ROWS = [
     ("a fine film, I think", "Good one"),

@@ -1,4 +1,6 @@
 import random
+import re
+import sys
 
 import pytest
 from etils import epath
@@ -6,6 +8,8 @@ from etils import epath
 from gru_research.core.errors import UserError
 from gru_research.core.symbols import EOS, UNK
 from gru_research.core.text import clean
+from gru_research.data import numbering, tokenizers
+from gru_research.data.config import DataConfig
 from gru_research.data.corpus import load_corpus
 from gru_research.data.tokenizers import TOKENIZERS, Words
 from gru_research.data.vocabulary import SPECIALS, Vocabulary
@@ -52,12 +56,12 @@ def test_replaced_words_are_spaced_as_the_target_language_is(files):
 
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_ids_follow_real_counts_and_survive_saving(name, files, tmp_path, capfd):
-    text = [line for line in noise(300, 2) if line]
-    vocabulary = load_corpus(files(text, text, tokenizer=name, vocab_size=30)).target_vocabulary
+    text, size = [line for line in noise(300, 2) if line], 80 if name == "sentencepiece" else 30
+    vocabulary = load_corpus(files(text, text, tokenizer=name, vocab_size=size)).target_vocabulary
     assert capfd.readouterr() == ("", "")
     ids = [i for line in text for i in [*vocabulary.ids(vocabulary.tokenize(line)), EOS]]
-    assert len(vocabulary) == 30
-    assert vocabulary.counts.tolist() == [ids.count(i) for i in range(30)]
+    assert len(vocabulary) == size
+    assert vocabulary.counts.tolist() == [ids.count(i) for i in range(size)]
     assert vocabulary.counts[4:].tolist() == sorted(vocabulary.counts[4:], reverse=True)
 
     (tmp_path / "target.vocabulary.json").write_text(vocabulary.to_json(), "utf-8")
@@ -90,3 +94,41 @@ def test_format_1_opens_and_damage_is_named(tmp_path):
     path.write_text(path.read_text()[:50])
     with pytest.raises(UserError, match=r"source\.vocabulary\.json"):
         Vocabulary.load(epath.Path(tmp_path), "source")
+
+
+@pytest.mark.parametrize("name", [*TOKENIZERS, "unspaced"])
+def test_a_text_in_parts_has_the_pieces_of_its_sentences(name, monkeypatch):
+    monkeypatch.setattr(numbering, "_MOST_PARTS", 500)
+    tokenizer = Words(unspaced=True) if name == "unspaced" else TOKENIZERS[name].learn(noise(200, 0), 80)
+    numberer, blocks = numbering.Numbering(tokenizer), [noise(500, seed) for seed in range(6)]
+    numbered = [numberer.number(block) for block in blocks]
+    pieces, _ = numberer.finish()
+    for block, found in zip(blocks, numbered, strict=True):
+        assert [[pieces[i] for i in found[row]] for row in range(len(found))] == list(map(tokenizer.split, block))
+
+
+def test_the_quick_classes_of_characters_agree_with_the_exact_one():
+    everything = "".join(map(chr, range(sys.maxunicode + 1)))
+    unspaced = tokenizers._UNSPACED_CHARACTER.findall(everything)
+    assert len(tokenizers._SPACE_BEFORE_UNSPACED.findall(" " + " ".join(unspaced))) == len(unspaced)
+    assert set(map(chr, tokenizers._common_unspaced().nonzero()[0])) <= set(unspaced)
+
+
+def test_an_alphabet_that_fills_the_vocabulary_is_refused_with_a_size_that_works(cases):
+    config = DataConfig(train_file=cases / "large_alphabet.tsv", tokenizer="sentencepiece", joint_vocabulary=True)
+    with pytest.raises(UserError, match="letter by letter") as refusal:
+        load_corpus(config.override({"vocab_size": 250}))
+    size = re.search(r"data.vocab_size=(\d+)", str(refusal.value))[1]
+    english = load_corpus(config.override({"vocab_size": size})).target_vocabulary
+    assert len(english.tokenize("The café on the corner opens at seven.")) < 12
+    # Alone, Chinese loses nothing by being spelled out.
+    assert len(load_corpus(config.override({"vocab_size": 250, "joint_vocabulary": False})).source_vocabulary) == 250
+
+
+def test_the_rarest_characters_make_room_for_subwords(files):
+    rare = ["".join(chr(0x4E00 + 10 * row + i) for i in range(10)) for row in range(8)]
+    english = ["the quick brown fox jumps over the lazy dog"] * 5000 + rare
+    vocabulary = load_corpus(
+        files(english, english, tokenizer="sentencepiece", vocab_size=100, holdout=0)
+    ).vocabularies[0]
+    assert len(vocabulary) <= 100 and len(vocabulary.tokenize(english[0])) == 9

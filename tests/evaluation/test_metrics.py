@@ -10,7 +10,7 @@ from sacrebleu.significance import PairedTest
 
 from gru_research.core.errors import UserError
 from gru_research.core.text import read_parallel
-from gru_research.evaluation.bleu import choose_tokenizer, corpus_bleu
+from gru_research.evaluation.bleu import choose_tokenizer, corpus_bleu, run_bleu
 from gru_research.evaluation.comparison import Comparison
 from gru_research.evaluation.retrieval import retrieval
 from gru_research.evaluation.terms import words
@@ -38,9 +38,45 @@ def test_tokenizer_follows_the_references(reference, tokenizer):
     assert choose_tokenizer([[reference]]) == tokenizer
 
 
-def test_tokenised_text_gives_no_warning(caplog):
-    corpus_bleu(["a dog runs ."] * 150, [["a dog runs ."] * 150])
+def test_tokenised_text_gets_sacrebleus_warning_only_under_13a(caplog):
+    lines = ["a dog runs ."] * 150
+    corpus_bleu(lines, [lines], "none")
     assert not caplog.records
+    corpus_bleu(lines, [lines])
+    assert caplog.text.count("forgot to detokenize") == 1
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "an un@@ like@@ ly story , told twi@@ ce",
+        "▁an ▁un like ly ▁story ▁, ▁told ▁twi ce",
+        "an un ##like ##ly story , told twi ##ce",
+        "an un￭ like ￭ly story , told twi ￭ce",
+        'an <g id="1">unlikely</g> story ,<br/>told twice </s>',
+    ],
+)
+def test_marks_are_refused_removed_or_kept(marked):
+    plain = "an unlikely story , told twice"
+    for hypothesis, reference in ((marked, plain), (plain, marked)):
+        with pytest.raises(UserError, match="marks=remove"):
+            corpus_bleu([hypothesis], [[reference]])
+        assert corpus_bleu([hypothesis], [[reference]], marks="remove").score == pytest.approx(100)
+        assert corpus_bleu([hypothesis], [[reference]], marks="keep").score < 60
+
+
+def test_what_only_looks_like_a_mark_is_text(caplog):
+    lines = ["an <unk> is a word", "if a<b and c>d", "mail @@ or a @-@ b", "## a title", "press <Enter> now"]
+    assert corpus_bleu(lines, [lines]).score == pytest.approx(100) and not caplog.records
+    assert corpus_bleu([*lines * 10, "one sli@@ p"], [[*lines * 10, "one slip"]]).score < 100
+    assert "@@ in 1 of 51 lines" in caplog.text
+
+
+def test_a_run_on_subwords_is_scored_on_words():
+    hypotheses, references = ["the cor@@ ner ca@@ fé op@@ ens at six"], ["the cor@@ ner ca@@ fé op@@ ens at ten"]
+    words = corpus_bleu(["the corner café opens at six"], [["the corner café opens at ten"]])
+    found, literal = (run_bleu(hypotheses, references, "", literal=x, warn=False) for x in (False, True))
+    assert found.score == words.score < literal.score and found.signature.endswith("marks:removed")
 
 
 @pytest.mark.parametrize(

@@ -59,8 +59,8 @@ def test_blocks_tiles_and_shards_equal_the_plain_smoothed_loss(block, tile, coun
         return 2 * (WEIGHTS * optax.softmax_cross_entropy(hidden @ table.T + bias[None], labels)).sum()
 
     def ours(table, bias, hidden):
-        plan = blocks.Plan(WORDS, block, tile or len(table), shards, np.dtype("float32"))
-        return 2 * blocks.cross_entropy(plan, table, bias, TOKENS._replace(hidden=hidden), 0.1)
+        plan = blocks.Blocking(WORDS, block, tile or len(table), shards, np.dtype("float32"))
+        return 2 * blocks.cross_entropy(plan, table, bias, TOKENS._replace(hidden=hidden), blocks.Smoothing(0.1))
 
     specs = (P("vocab"), P("vocab"), P())
     program = on_each_device(jax.value_and_grad(ours, (0, 1, 2)), MeshConfig(vocab=count).build(), specs, (P(), specs))
@@ -102,3 +102,48 @@ def test_nce_draws_noise_by_count_and_has_the_textbook_loss():
     wanted = -np.log(from_data[np.arange(30), TOKENS.targets]) - np.log(1 - from_data[:, draws[0]]).sum(-1)
     got = jax.jit(lambda params: layer.loss(params, TOKENS, 0.0, Dropout(0).fold(jnp.int32(0))))(params)
     assert got == pytest.approx(WEIGHTS @ wanted, rel=1e-4)
+
+
+@pytest.mark.parametrize(("count", "smoothing"), [(1, 0.0), (3, 0.1)])
+def test_a_partitions_loss_is_the_plain_one_with_corrected_logits(count, smoothing):
+    shards, rng, size = Shards(count), np.random.default_rng(2), 29
+    table, bias = rng.normal(size=(size, WIDTH)).astype(np.float32), rng.normal(size=size).astype(np.float32)
+    shares, targets = rng.uniform(0.05, 1, size).astype(np.float32), TOKENS.targets % size
+    layer = OutputConfig(kind="partitioned", partition_size=size).build(COUNTS, shards, "float32")
+
+    def plain(table, bias):
+        labels = (1 - smoothing) * np.eye(size)[targets] + smoothing * (1 / shares) / (1 / shares).sum()
+        return WEIGHTS @ optax.softmax_cross_entropy(TOKENS.hidden @ table.T + (bias - np.log(shares))[None], labels)
+
+    def ours(table, bias):
+        tokens = TOKENS._replace(targets=targets, log_shares=jnp.log(shares))
+        return layer.loss({"table": table, "word_bias": bias}, tokens, smoothing, Dropout())
+
+    specs = (P("vocab"), P("vocab"))
+    program = on_each_device(jax.value_and_grad(ours, (0, 1)), MeshConfig(vocab=count).build(), specs, (P(), specs))
+    loss, gradients = jax.device_get(jax.jit(program)(shards.pad(table), shards.pad(bias)))
+    wanted = jax.jit(jax.value_and_grad(plain, (0, 1)))(table, bias)
+    got = loss, tuple(x[:size] for x in gradients)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), got, wanted)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_with_the_correction_partitions_are_at_rest_where_the_exact_softmax_is(smoothing):
+    """Four partitions share four words, and have four of their own each."""
+    counts = np.r_[400, 200, 120, 80, np.tile([9, 5, 3, 1], 4)]
+    layer = OutputConfig(kind="partitioned", partition_size=8).build(counts, Shards(), "float32")
+    shares = np.r_[np.ones(4), np.full(16, 1 / 4)].astype(np.float32)
+    best = np.log((1 - smoothing) * counts / counts.sum() + smoothing / len(counts)).astype(np.float32)
+
+    def loss(bias, log_shares):
+        rows = np.r_[:4, 12:16]
+        weights = (counts / shares / counts.sum())[rows].astype(np.float32)
+        tokens = Tokens(
+            np.zeros((8, 1), np.float32), np.arange(8), weights, None if log_shares is None else log_shares[rows]
+        )
+        return layer.loss(
+            {"table": np.zeros((8, 1), np.float32), "word_bias": bias[rows]}, tokens, smoothing, Dropout()
+        )
+
+    corrected, plain = (np.abs(jax.jit(jax.grad(loss))(best, x)).max() for x in (np.log(shares), None))
+    assert corrected < 1e-6 and plain > 0.01

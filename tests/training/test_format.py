@@ -1,5 +1,6 @@
 """Runs stored by a release open in every later one. Never regenerate a fixture: add one for each new format."""
 
+import hashlib
 import json
 import shutil
 import tarfile
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from gru_research import UserError, grid, load, load_cells, preset, probe, product, run_sweep, train, write_report
+from gru_research.data.corpus import load_corpus
 from gru_research.reports import records
+from gru_research.training.definition import inheriting
 from gru_research.training.directory import RunDirectory
 from gru_research.training.loading import StoredRun
 from gru_research.training.presets import find_config
@@ -111,3 +114,15 @@ def test_format_2_knows_a_users_cell_task_optimiser_and_schedule_under_other_lib
     assert load("run").evaluate()["loss"] == pytest.approx(wanted["test_loss"], rel=1e-3)
     train(config.override({"train.steps": 15}), "run")
     assert RunDirectory("run").metrics()[-1] == pytest.approx(wanted["row_15"], rel=2e-3, abs=1e-6)
+
+
+def test_a_table_of_format_1_is_still_read_as_it_stood(stored):
+    rows = ["", "target\tsource", '"say ""a"""\tb', "<p>\t<p>", "target\tsource", "c\td"]
+    Path("pairs.tsv").write_text("\n".join(rows))
+    old = json.loads(Path("run/config.json").read_text())
+    old["data"] |= {key: "" for key in old["data"] if key.startswith(("train_", "valid_", "test_"))}
+    old["data"] |= {"train_tsv": "pairs.tsv", "source_column": "1", "target_column": "2"}
+    Path("run/config.json").write_text(json.dumps(old))
+    config = inheriting(preset().override({"data.train_tsv": "pairs.tsv"}), RunDirectory("run").identity())
+    text = "".join(f"{row}\n" for row in ["train", "\t", *rows[2:]])
+    assert load_corpus(config.data).fingerprint == hashlib.sha256(text.encode()).hexdigest()

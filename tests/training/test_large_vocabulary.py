@@ -85,7 +85,7 @@ def test_no_device_gathers_a_table_or_logits_in_training_search_or_a_switch_of_p
     assert collectives(step) <= ids.size * config.model.hidden_size
     assert step.memory_analysis().argument_size_in_bytes < 0.26 * 4 * whole_bytes
 
-    plan = search.Plan(((blueprint, Dropout()),), "probability", 2, 8, 0, 1.0)
+    plan = search.SearchSettings(((blueprint, Dropout()),), "probability", 2, 8, 0, 1.0)
     found = search.search.lower(
         plan, [[blueprint.shapes]], np.ones(1, np.float32), search.Sources(ids, ids[:, 0], None)
     ).compile()
@@ -99,3 +99,25 @@ def test_no_device_gathers_a_table_or_logits_in_training_search_or_a_switch_of_p
     taken = working_set.take_rows.lower(mesh, tables, rows)
     for program in (taken, working_set.put_rows.lower(mesh, tables, rows, taken.out_info)):
         assert collectives(program.compile()) <= 64 * config.model.hidden_size
+
+
+def test_a_tied_smoothed_model_trains_on_its_partitions_corrected_logits(toy, task_of):
+    changes = {"model.tie_embeddings": True, "output.label_smoothing": 0.1, "output.group_by_vocabulary": True}
+    task = task_of(toy(**PARTITIONED | changes | {"output.partition_size": 12}))
+    steps, rng = range(task.batches_per_epoch()), np.random.default_rng(0)
+    rows, batch = task.partition_of(5).rows, task.batch(5)
+    shares = np.mean([np.isin(rows["target"], task.partition_of(step).rows["target"]) for step in steps], axis=0)
+    arrays = {name: rng.normal(0, 0.3, x.shape).astype(x.dtype) for name, x in task.blueprint.shapes.items()}
+    arrays |= {name: arrays[name][:16] for name in task.blueprint.tables}
+
+    @jax.jit
+    def run(arrays):
+        model = task.blueprint.bind(arrays)
+        return model.hidden(batch, Dropout(0)), model.loss(batch, Dropout(0), 0.1)
+
+    hidden, loss = jax.device_get(run(arrays))
+    logits = hidden @ arrays["target_embedding"][:12].T + arrays["output/word_bias"][:12] - np.log(shares)
+    labels = 0.9 * np.eye(12)[batch["target"]] + 0.1 / shares / (1 / shares).sum()
+    log_probs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    assert shares.min() < 0.9 and loss == pytest.approx(-(labels * log_probs)[batch["target"] != 0].sum(), rel=1e-4)
+    assert "log_shares" not in task_of(toy(**PARTITIONED, **{"output.correct_partitions": False})).batch(0)

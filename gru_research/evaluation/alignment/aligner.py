@@ -1,4 +1,4 @@
-"""Alignment of plain lists of sentences. Blank lines keep their numbers and are never paired."""
+"""Alignment of plain lists of sentences. Blank lines and hunalign's `<p>` keep their numbers, and are never paired."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import numpy as np
 
 from gru_research.core.arguments import Sentence, checked
 from gru_research.core.errors import UserError, unknown
+from gru_research.core.text import BOUNDARY
 from gru_research.evaluation.alignment.bags import Bags
 from gru_research.evaluation.alignment.beads import Bead, Scorer
 from gru_research.evaluation.alignment.cleaning import check_pairs
@@ -42,7 +43,9 @@ def align(
     rows, columns = _filled(source), _filled(target)
     found = []
     if rows and columns:
-        found = _beads(*align_documents(*_prepare(source, translation, target, rows, columns, scorer)), rows, columns)
+        paragraphs = _paragraphs(source, rows), _paragraphs(target, columns)
+        links, scores = align_documents(*_prepare(source, translation, target, rows, columns, scorer), paragraphs)
+        found = _beads(links, scores, rows, columns)
     beads, i, j = [], 0, 0
     for bead in found:
         (first, *_), (start, *_) = bead.source, bead.target
@@ -110,7 +113,12 @@ def _check_texts(
 
 
 def _filled(lines: Sequence[str]) -> list[int]:
-    return [number for number, line in enumerate(lines) if line]
+    return [number for number, line in enumerate(lines) if line not in ("", BOUNDARY)]
+
+
+def _paragraphs(lines: Sequence[str], filled: list[int]) -> np.ndarray:
+    """The number of the paragraph of each filled line."""
+    return np.cumsum([line == BOUNDARY for line in lines])[filled]
 
 
 def _prepare(

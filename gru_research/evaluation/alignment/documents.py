@@ -1,5 +1,7 @@
 """Documents in order: a rough chain of anchors from coarse to fine, then beads in a band around it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import sparse
 
@@ -14,15 +16,22 @@ NARROW, WIDE, BAND_CELLS = 6, 40, 20_000
 LONG, OPENING = 20_000, 4_000
 
 
-def align_documents(bags: Bags, scorer: Scorer) -> tuple[np.ndarray, np.ndarray]:
-    """The links of the best path, and their scores."""
+def align_documents(bags: Bags, scorer: Scorer, paragraphs: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The links of the best path, and their scores. No link joins sentences of different `paragraphs` on a side."""
     rows, columns = bags.source.shape[0], bags.target.shape[0]
     points, weights = anchors(bags)
     scorer.learn_content(pair_links(*points[np.argsort(weights)[len(points) // 2 :]].T))
     margin = int(np.clip(BAND_CELLS // rows, NARROW, WIDE))
 
+    def within_paragraphs(source_stops: np.ndarray, target_stops: np.ndarray) -> np.ndarray:
+        ours = _crosses(paragraphs[0], SHAPES[:, 0], source_stops)
+        theirs = _crosses(paragraphs[1], SHAPES[:, 1], target_stops)
+        return np.where(ours[:, :, None] | theirs[:, None], -np.inf, scorer.groups(source_stops, target_stops))
+
+    groups = within_paragraphs if any(side[0] != side[-1] for side in paragraphs) else scorer.groups
+
     def search(band: Band) -> tuple[np.ndarray, np.ndarray]:
-        return best_path(scorer.groups, SHAPES, scorer.gaps, band)
+        return best_path(groups, SHAPES, scorer.gaps, band)
 
     band = band_around(points, rows, columns, margin)
     if rows > LONG:
@@ -35,6 +44,11 @@ def align_documents(bags: Bags, scorer: Scorer) -> tuple[np.ndarray, np.ndarray]
         scorer.learn_order(links)
         links, scores = search(band_around(links[:, ::2], rows, columns, max(margin // 3, NARROW)))
     return links, scores
+
+
+def _crosses(paragraphs: np.ndarray, sizes: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """`[size, stop]`: whether so many sentences up to that stop lie in more than one paragraph."""
+    return paragraphs.take(stops - sizes[:, None], mode="clip") != paragraphs.take(stops - 1, mode="clip")
 
 
 def anchors(bags: Bags) -> tuple[np.ndarray, np.ndarray]:
