@@ -48,7 +48,7 @@ def read_dataset(name: str, choose: Callable[[tuple[str, ...]], tuple[str, str]]
             _prepare(name, builder)
         splits = _our_splits(name, list(builder.info.splits))
         return {
-            ours: _pairs(builder.as_data_source(theirs), (fields[source], fields[target]))
+            ours: _pairs(name, builder.as_data_source(theirs), (fields[source], fields[target]))
             for ours, theirs in splits.items()
         }
 
@@ -127,11 +127,12 @@ def _our_splits(name: str, offered: list[str]) -> dict[str, str]:
     return splits
 
 
-def _pairs(records: Any, fields: tuple[str, str]) -> Iterator[Pair]:
-    for record in records:
-        texts = record
-        for value in record.values():
-            if isinstance(value, dict) and "language" in value:  # Each example has languages of its own.
-                texts = dict(zip(map(bytes.decode, value["language"]), value["translation"], strict=True))
-        if all(field in texts for field in fields):
-            yield clean(texts[fields[0]].decode()), clean(texts[fields[1]].decode())
+def _pairs(name: str, records: Any, fields: tuple[str, str]) -> Iterator[Pair]:
+    with _explaining(name):
+        for record in records:
+            texts = record
+            for value in record.values():
+                if isinstance(value, dict) and "language" in value:  # Each example has languages of its own.
+                    texts = dict(zip(map(bytes.decode, value["language"]), value["translation"], strict=True))
+            if all(field in texts for field in fields):
+                yield clean(texts[fields[0]].decode()), clean(texts[fields[1]].decode())

@@ -56,9 +56,8 @@ class PairTable:
         self._names = [config.source_column, config.target_column]
         # Columns that are taken literally by their numbers heed no name in the header.
         self._by_numbers = config.literal and all(name.isdecimal() for name in self._names)
-        self._table = self._open(
-            self._literal_header() if self._by_numbers and config.header == "auto" else config.header
-        )
+        self._header = self._literal_header() if self._by_numbers and config.header == "auto" else config.header
+        self._table, self._was_read = self._open(self._header), False
         self._columns = (
             self._choose() if self._table.sample or (any(self._names) and self._table.first.cells) else [0, 1]
         )
@@ -123,15 +122,12 @@ class PairTable:
         """The columns of sentences that are still free. Those that the header names as such exclude the rest."""
         headings = {column: self._table.headings[column] for column in self._table.sentences}
         headings = {column: heading for column, heading in headings.items() if heading.side != "hypothesis"}
-        # Beside two languages, a `source` says where the pair came from.
-        for columns in (
-            [column for column, heading in headings.items() if heading.language],
-            [column for column, heading in headings.items() if heading.is_usual],
-        ):
-            has_sides = set(_SIDES) <= {heading.side for heading in headings.values() if not heading.language}
-            if len(columns) > 1 and not (has_sides and all(headings[column].language for column in columns)):
-                return [column for column in columns if column not in chosen]
-        return [column for column in headings if column not in chosen]
+        in_languages = [column for column, heading in headings.items() if heading.language]
+        named = [column for column, heading in headings.items() if heading.is_usual]
+        # Beside two languages, a `source` with no `target` says where the pair came from.
+        has_sides = set(_SIDES) <= {heading.side for heading in headings.values() if not heading.language}
+        columns = in_languages if len(in_languages) > 1 and not has_sides else named
+        return [column for column in (columns if len(columns) > 1 else headings) if column not in chosen]
 
     def _by_side(self, side: int, chosen: list[int | None]) -> int | None:
         found = [column for column in self._candidates(chosen) if self._table.headings[column].side == _SIDES[side]]
@@ -153,11 +149,17 @@ class PairTable:
         if missing == 2 and self._like.is_reversed:
             question = "is the target first, as in the training set?"
             raise table.doubt(question, f"Give this file the same header. Or: {_NAME_THEM}")
+        if missing == 2 and (self._config.source_language or self._config.target_language):
+            _log.warning(
+                f"{self._path} names no languages, so data.source_language and data.target_language cannot choose its "
+                f"columns. The first of {table.first} is taken as the source. If it is not: {_NAME_THEM}"
+            )
         return free
 
     def __iter__(self) -> Iterator[Pair]:
-        """Its pairs, once. A blank row is an empty pair, unless it ends the file."""
-        table, (source, target) = self._table, self._columns
+        """Its pairs. A blank row is an empty pair, unless it ends the file."""
+        table, (source, target) = self._open(self._header) if self._was_read else self._table, self._columns
+        self._was_read = True
         if not table.sample:
             return iter(())
         header = f"{table.first} is taken as a header. " if table.has_header and not table.first.is_names else ""

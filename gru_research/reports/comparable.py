@@ -17,9 +17,12 @@ UNUSED = "not used"
 _LENGTH = ("train.steps", "train.epochs")
 # How a run was carried out.
 _INCIDENTAL = [key for key in Config().flat("free") if key not in _LENGTH and not key.startswith("data.")]
-_INCIDENTAL += ["data.encoding", "decode.dictionary"]
+_INCIDENTAL += ["data.encoding", "data.literal", "decode.dictionary"]
 # These cut and batch the examples, and leave the fingerprint of the data as it is.
-_NOT_SELECTING = ("tokenizer", "vocab_size", "min_count", "joint_vocabulary", "max_", "batch_", "buckets", "encoding")
+_NOT_SELECTING = (
+    *("tokenizer", "vocab_size", "min_count", "joint_vocabulary", "max_", "batch_", "buckets"),
+    *("encoding", "literal"),
+)
 
 
 def settings_of(identity: Identity) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gru_research.core.errors import UserError
@@ -45,6 +45,13 @@ def _resumable(settings: dict[str, Any]) -> tuple[Any, ...]:
     return tuple(settings.get(key) for key in RESUMABLE)
 
 
+def _as_typed(settings: dict[str, Any], inherited: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """The settings of an earlier release's run as a sweep may give them: it can leave out any that are `inherited`."""
+    for count in range(len(inherited) + 1):
+        for left_out in itertools.combinations(inherited, count):
+            yield {key: value for key, value in settings.items() if key not in left_out}
+
+
 def _stored_runs(root: RunDirectory) -> list[_Stored]:
     found = []
     for directory in root.runs():
@@ -69,8 +76,7 @@ class _Index:
             table = self._tables[view] = collections.defaultdict(list)
             for run in self.runs:
                 settings = definition.effective(run.entries)
-                as_typed = {key: value for key, value in settings.items() if key not in run.identity.inherited}
-                for key in {_training(settings), _training(as_typed)}:
+                for key in set(map(_training, _as_typed(settings, list(run.identity.inherited)))):
                     table[key].append(run)
         return [run for run in self._tables[view][training] if not definition.changed_code(run.identity)]
 

@@ -20,6 +20,7 @@ from gru_research.cells.definition import Cell
 
 SOURCE_TEXT = "source text"  # Stands in a fingerprint for the libraries.
 
+_COLUMNS = {"source_column": "1", "target_column": "2"}
 _SPLITS = ("train_", "valid_", "test_")
 _SLOTS = {"mu": "mu", "nu": "nu", "e_g": "e_g", "e_x": "e_x", "trace": "ema"}
 
@@ -49,7 +50,7 @@ def _inherited_by_translation(stored: dict[str, Any]) -> dict[str, Any]:
     if named:
         inherited["data.literal"] = True
     if "tsv" in named:
-        inherited |= {f"data.{key}": data[key] for key in ("source_column", "target_column")}
+        inherited |= {f"data.{key}": default for key, default in _COLUMNS.items() if data[key] == default}
     if stored["output"]["kind"] == "partitioned":
         inherited["output.correct_partitions"] = False
     return inherited

@@ -2,8 +2,10 @@
 
 import bz2
 import csv
+import errno
 import gzip
 import io
+import itertools
 import json
 import lzma
 import random
@@ -14,7 +16,9 @@ import pytest
 from pyarrow import parquet
 
 from gru_research.core.errors import UserError
+from gru_research.data import cache
 from gru_research.data.config import DataConfig
+from gru_research.data.corpus import load_corpus
 from gru_research.data.sources import find_sources
 
 PAIRS = [
@@ -233,3 +237,20 @@ def test_line_aligned_files_may_be_tables_or_have_paragraph_marks(write):
 def test_a_gap_in_the_first_record_turns_no_pair_round(write):
     records = [{"translation": {"en": "Alone", "remarks": "none"}}, *NESTED, {"translation": {"de": "Allein"}}]
     assert read(write("a.jsonl", "\n".join(map(json.dumps, records)))) == [("", "Alone"), *PAIRS, ("Allein", "")]
+
+
+def test_a_language_that_a_table_cannot_confirm_is_pointed_out(write, caplog):
+    assert read(write("a.tsv", plain(PAIRS)), source_language="de") == PAIRS
+    assert "names no languages" in caplog.text
+
+
+def test_no_pair_is_lost_when_the_cache_fills_up_halfway(write, monkeypatch):
+    append, calls = cache.append, itertools.count()
+
+    def failing_once(*arguments):
+        if not next(calls):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return append(*arguments)
+
+    monkeypatch.setattr(cache, "append", failing_once)
+    assert len(load_corpus(DataConfig(train_file=write("a.tsv", plain(PAIRS)))).train) == len(PAIRS)

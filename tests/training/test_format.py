@@ -11,7 +11,8 @@ import pytest
 from gru_research import UserError, grid, load, load_cells, preset, probe, product, run_sweep, train, write_report
 from gru_research.data.corpus import load_corpus
 from gru_research.reports import records
-from gru_research.training.definition import inheriting
+from gru_research.sweeps.folders import assign_folders
+from gru_research.training.definition import Definition, inheriting
 from gru_research.training.directory import RunDirectory
 from gru_research.training.loading import StoredRun
 from gru_research.training.presets import find_config
@@ -126,3 +127,16 @@ def test_a_table_of_format_1_is_still_read_as_it_stood(stored):
     config = inheriting(preset().override({"data.train_tsv": "pairs.tsv"}), RunDirectory("run").identity())
     text = "".join(f"{row}\n" for row in ["train", "\t", *rows[2:]])
     assert load_corpus(config.data).fingerprint == hashlib.sha256(text.encode()).hexdigest()
+
+
+@pytest.mark.parametrize("typed", [{}, {"source_column": "1"}, {"source_column": "2", "target_column": "1"}])
+def test_a_sweep_knows_its_runs_on_a_table_of_format_1(stored, typed):
+    file = Path(shutil.move("run", Path("sweep", "run")), "config.json")
+    old = json.loads(file.read_text())
+    old["data"] |= {key: "" for key in old["data"] if key.startswith(("train_", "valid_", "test_"))}
+    old["data"] |= {"train_tsv": "pairs.tsv", "source_column": "1", "target_column": "2"} | typed
+    file.write_text(json.dumps(old))
+    as_typed = {"literal": False, "source_column": "", "target_column": ""} | typed
+    config = RunDirectory(file.parent).identity().config.override({f"data.{key}": x for key, x in as_typed.items()})
+    (folder,) = assign_folders(RunDirectory("sweep"), [Definition(config)])
+    assert folder.directory.path.name == "run"
