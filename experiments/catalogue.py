@@ -59,13 +59,53 @@ def get_config() -> gr.Config:
     return gr.Config()
 
 
-def points(task: str, model: str) -> list[dict[str, Any]]:
-    """The seeds of one model on one task."""
-    settings, parameters, seeds = tasks()[task]
-    settings.pop("model.hidden_size", None)
-    return gr.product(gr.matched(get_config(), [settings | MODELS[model]], parameters), gr.grid({"seed": seeds}))
-
-
 def get_sweep() -> list[dict[str, Any]]:
     """Every model on every task."""
-    return [point for task in tasks() for model in MODELS for point in points(task, model)]
+    sweep = []
+    for settings, parameters, seeds in tasks().values():
+        settings.pop("model.hidden_size", None)
+        models = gr.matched(get_config(), [settings | model for model in MODELS.values()], parameters)
+        sweep += gr.product(models, gr.grid({"seed": seeds}))
+    return sweep
+
+
+def _row(name: str, runs: dict[str, list[Point]]) -> dict[str, str]:
+    def scores(results: Iterable[Mapping[str, float] | None], key: str, style: str) -> str:
+        return ", ".join(format(each[key], style) if each else "diverged" for each in results)
+
+    parity, recall, text = ([run.results for run in runs[task]] for task in ("parity", "recall", "language_model"))
+    longer = [run.results and gr.load(run.workdir).evaluate(settings=LONGER) for run in runs["parity"]]
+    return {
+        "Model": name,
+        "Parity at 40": scores(parity, "test_accuracy", ".0%"),
+        "Parity at 41 to 500": scores(longer, "accuracy", ".0%"),
+        "Recall": scores(recall, "test_accuracy", ".0%"),
+        "Shakespeare, bits a character": scores(text, "test_bits_per_character", ".3f"),
+        "Widths": ", ".join(str(each[0].config.model.hidden_size) for each in runs.values()),
+        "Thousands of parameters": ", ".join(_thousands(each[0]) for each in runs.values()),
+    }
+
+
+def _thousands(run: Point) -> str:
+    return f"{run.results['parameters'] / 1000:.0f}" if run.results else "-"
+
+
+def main() -> None:
+    """Trains, and writes the table."""
+    from benchmarks.measure import RESULTS, markdown_table, provenance
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workdir", required=True, help="The sweep's folder. What is finished there is kept.")
+    runtime.prepare()
+    points = iter(gr.run_sweep(get_config(), get_sweep(), parser.parse_args().workdir))
+    runs: dict[str, dict[str, list[Point]]] = {name: {} for name in MODELS}
+    for settings, _, seeds in tasks().values():
+        for name in MODELS:
+            runs[name][settings["data.task"]] = [next(points) for _ in seeds]
+    table = markdown_table([_row(name, each) for name, each in runs.items()])
+    print(text := f"{table}\n\n{provenance('python experiments/catalogue.py --workdir=DIR')}")
+    (RESULTS / "catalogue.md").write_text(text + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
