@@ -1,14 +1,19 @@
 """What does each published cell learn, at the same size as the others and as a Transformer?
 
-Command:  GRU_RESEARCH_DATA=FOLDER python experiments/catalogue.py --workdir=DIR
+Command:  GRU_RESEARCH_DATA=DATA python experiments/catalogue.py --workdir=DIR
 Hardware: one CPU core (AMD EPYC)
+Time:     about TIME CPU-minutes
+Result:   RESULT
 """
 
+import argparse
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gru_research as gr
+from gru_research.core import runtime
+from gru_research.sweeps.plan import Point
 from gru_research.training.presets import preset_settings
 
 gr.load_cells(Path(__file__).parents[1] / "examples" / "transformer.py")
@@ -17,24 +22,35 @@ CELLS = (
     *("gru", "lstm", "indrnn", "janet", "cornn", "lem", "multiplicative_lstm", "mogrifier_lstm", "projected_lstm"),
     *("on_lstm", "slstm", "sru", "min_gru", "rg_lru", "lru", "mlstm", "deltanet"),
 )
-GATED = {"model.block": "gated", "model.layers": 1}
 MODELS: dict[str, dict[str, Any]] = {
-    **{cell: GATED | {"model.cell": cell} for cell in CELLS},
-    "deltanet, most_beta=2": GATED | {"model.cell": "deltanet", "model.cell_options.most_beta": 2},
+    **{cell: {"model.cell": cell} for cell in CELLS},
+    "deltanet, most_beta=2": {"model.cell": "deltanet", "model.cell_options.most_beta": 2},
     # One layer of attention cannot look up what followed a key.
     "transformer": {"model.block": "transformer", "model.layers": 2, "model.block_options.context": 64},
 }
+GATED = {"model.block": "gated"}
 LONGER = {"data.length": 500, "data.options.shortest": 41}
 
 
-def tasks() -> dict[str, tuple[dict[str, Any], int, tuple[int, ...]]]:
-    """For each task its settings, the parameters of a model, and the seeds."""
-    presets, text = preset_settings(), Path(os.environ.get("GRU_RESEARCH_DATA", ""), "shakespeare", "input.txt.xz")
-    recall = {"data.options.pairs": 12, "data.options.keys": 24, "data.options.values": 24, "data.length": 36}
+class Column(NamedTuple):
+    """One task, on which each model has about so many `parameters`."""
+
+    settings: dict[str, Any]
+    parameters: int
+    seeds: tuple[int, ...] = (0,)
+
+
+def columns() -> dict[str, Column]:
+    """By heading."""
+    parity, recall = (
+        {key: value for key, value in preset_settings()[task].items() if key != "model.hidden_size"}
+        for task in ("parity", "recall")
+    )
+    recall |= {"data.options.pairs": 12, "data.options.keys": 24, "data.options.values": 24, "data.length": 36}
     recall |= {"data.batch_size": 32, "train.steps": 800, "train.valid_every": 400}
     shakespeare = {
         "data.task": "language_model",
-        "data.train_file": str(text),
+        "data.train_file": str(Path(os.environ.get("GRU_RESEARCH_DATA", ""), "shakespeare", "input.txt.xz")),
         "data.tokenizer": "char",
         "data.batch_size": 16,
         "data.length": 64,
@@ -48,9 +64,10 @@ def tasks() -> dict[str, tuple[dict[str, Any], int, tuple[int, ...]]]:
         "train.valid_every": 0,
     }
     return {
-        "parity": (presets["parity"] | {"train.steps": 600, "train.valid_every": 200}, 20_000, (0, 1)),
-        "recall": (presets["recall"] | recall, 40_000, (0,)),
-        "shakespeare": (shakespeare, 80_000, (0,)),
+        "Parity, cell alone": Column(parity, 4_000, (0, 1)),
+        "Parity, in a block": Column(parity | GATED | {"train.steps": 600, "train.valid_every": 200}, 20_000, (0, 1)),
+        "Recall": Column(recall | GATED, 40_000),
+        "Shakespeare": Column(shakespeare | GATED, 80_000),
     }
 
 
@@ -60,34 +77,22 @@ def get_config() -> gr.Config:
 
 
 def get_sweep() -> list[dict[str, Any]]:
-    """Every model on every task."""
+    """Every model in every column."""
     sweep = []
-    for settings, parameters, seeds in tasks().values():
-        settings.pop("model.hidden_size", None)
+    for settings, parameters, seeds in columns().values():
         models = gr.matched(get_config(), [settings | model for model in MODELS.values()], parameters)
         sweep += gr.product(models, gr.grid({"seed": seeds}))
     return sweep
 
 
-def _row(name: str, runs: dict[str, list[Point]]) -> dict[str, str]:
-    def scores(results: Iterable[Mapping[str, float] | None], key: str, style: str) -> str:
-        return ", ".join(format(each[key], style) if each else "diverged" for each in results)
-
-    parity, recall, text = ([run.results for run in runs[task]] for task in ("parity", "recall", "language_model"))
-    longer = [run.results and gr.load(run.workdir).evaluate(settings=LONGER) for run in runs["parity"]]
-    return {
-        "Model": name,
-        "Parity at 40": scores(parity, "test_accuracy", ".0%"),
-        "Parity at 41 to 500": scores(longer, "accuracy", ".0%"),
-        "Recall": scores(recall, "test_accuracy", ".0%"),
-        "Shakespeare, bits a character": scores(text, "test_bits_per_character", ".3f"),
-        "Widths": ", ".join(str(each[0].config.model.hidden_size) for each in runs.values()),
-        "Thousands of parameters": ", ".join(_thousands(each[0]) for each in runs.values()),
-    }
-
-
-def _thousands(run: Point) -> str:
-    return f"{run.results['parameters'] / 1000:.0f}" if run.results else "-"
+def _score(run: Point) -> str:
+    if not run.results:
+        return "diverged"
+    if run.config.data.task == "parity":
+        return f"{gr.load(run.workdir).evaluate(settings=LONGER)['accuracy']:.0%}"
+    if run.config.data.task == "recall":
+        return f"{run.results['test_accuracy']:.0%}"
+    return f"{run.results['test_bits_per_character']:.2f}"
 
 
 def main() -> None:
@@ -98,12 +103,22 @@ def main() -> None:
     parser.add_argument("--workdir", required=True, help="The sweep's folder. What is finished there is kept.")
     runtime.prepare()
     points = iter(gr.run_sweep(get_config(), get_sweep(), parser.parse_args().workdir))
-    runs: dict[str, dict[str, list[Point]]] = {name: {} for name in MODELS}
-    for settings, _, seeds in tasks().values():
-        for name in MODELS:
-            runs[name][settings["data.task"]] = [next(points) for _ in seeds]
-    table = markdown_table([_row(name, each) for name, each in runs.items()])
-    print(text := f"{table}\n\n{provenance('python experiments/catalogue.py --workdir=DIR')}")
+    rows, notes = [{"Model": name} for name in MODELS], []
+    for heading, column in columns().items():
+        sizes = []
+        for row in rows:
+            runs = [next(points) for _ in column.seeds]
+            row[heading] = f"{', '.join(map(_score, runs))} ({runs[0].config.model.hidden_size})"
+            sizes += [run.results["parameters"] for run in runs if run.results]
+        notes.append(f"- {heading}: {min(sizes):,} to {max(sizes):,} parameters.")
+    parts = [
+        "Test scores by seed, with the width in brackets: accuracy on parity at lengths 41 to 500, accuracy on recall, "
+        "and bits a character on Shakespeare.",
+        markdown_table(rows),
+        "\n".join(notes),
+        provenance("python experiments/catalogue.py --workdir=DIR"),
+    ]
+    print(text := "\n\n".join(parts))
     (RESULTS / "catalogue.md").write_text(text + "\n", encoding="utf-8")
 
 
