@@ -169,9 +169,8 @@ class Decoder(nnx.Module):
             if self.stack.runner:
                 features, attention = run_watched(self.recurrence, loop, self.stack.runner)
             else:
-                features, attention = backends.run(self.recurrence, [loop], [False], backend, self.stack.remat)[
-                    0
-                ].outputs
+                (result,) = backends.run(self.recurrence, [loop], [False], backend, self.stack.remat)
+                features, attention = result.outputs
             attention = attention[:, :, 0].swapaxes(0, 1)
             if self.place == "inside":
                 return features.swapaxes(0, 1), attention

@@ -31,6 +31,16 @@ class TwoCells:
     first: Cell
     second: Cell
 
+    @property
+    def cell(self) -> Cell:
+        """The cell that it is made of."""
+        return self.first
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        return self.first.name
+
     def __call__(
         self, links: Links, state: States, projected: list[Array], controls: Controls, observe: Observer = Gates.observe
     ) -> tuple[States, Array]:
@@ -46,7 +56,7 @@ class TwoCells:
         inputs = cut(projected, [sum(cell.layout.input_widths) for cell in (self.first, self.second)])
         middle = one(0, self.first, state[1:], inputs[0], "")
         last = one(1, self.second, middle, inputs[1], f"{_SECOND}/")
-        return (middle[0], *last), last[0]
+        return (middle[0], *last), jnp.concatenate([middle[0], last[0]], axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +102,8 @@ def run_watched(step: DecoderStep, loop: Loop, runner: Runner) -> Attended:
     inputs, cells, outputs = _scan(step, fixed, {})[1], step.cells, {}
 
     def own_loop(name: str, initial: States) -> Loop:
-        matrices = {k: fixed.recurrent[f"{name}/{k}"] for k in range(len(cells[name].layout.products))}
+        layout = cells[name].layout
+        matrices = {k: fixed.recurrent[f"{name}/{k}"] for k in range(len(layout.products)) if k not in layout.nested}
         return Loop(inputs[name], matrices, fixed.vectors[f"{name}/vectors"], initial, fixed.controls.controls[name])
 
     for layer, state in zip(step.layers, fixed.initial.states, strict=True):

@@ -43,7 +43,7 @@ def _watch(
     loops: Sequence[Loop],
     reverse: Sequence[bool],
 ) -> list[Unrolled]:
-    results = backends.run(cell, loops, reverse, stack.backend)
+    results = backends.run(cell, loops, reverse, stack.backend if isinstance(cell, Cell) else "reference")
     for name, loop, result in zip(names, loops, results, strict=True):
         seen[f"the input of the layer {path}/{name}"] = jnp.concatenate(loop.inputs()[0], axis=-1)
         seen[f"the output of the layer {path}/{name}"] = result.outputs

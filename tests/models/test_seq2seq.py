@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from gru_research.models.blueprint import Blueprint
 from gru_research.models.config import ModelConfig
 from gru_research.models.seq2seq import Seq2Seq
 from gru_research.outputs.config import OutputConfig
+from gru_research.training import diagnosis
 
 BATCH = {
     "source": np.array([[5, 6, 7, 3], [8, 3, 0, 0], [0, 0, 0, 0]], np.int32),
@@ -72,3 +75,16 @@ def test_in_bfloat16_every_matrix_product_of_a_step_is_bfloat16():
     text = jax.jit(jax.grad(lambda p: blueprint.bind(p).loss(BATCH, TRAINING))).lower(params).as_text()
     operands = [line.rpartition(" : ")[2].partition("->")[0] for line in text.splitlines() if "dot_general" in line]
     assert len(operands) > 20 and not [types for types in operands if "f32" in types]
+
+
+def test_the_search_for_a_nan_sees_a_conditional_decoder_and_changes_no_loss():
+    (blueprint, params), seen = make("conditional"), {}
+
+    @jax.jit
+    def both(params):
+        watched = blueprint.bind(params)
+        watched.decoder.stack.runner = functools.partial(diagnosis._watch, seen, "decoder", watched.decoder.stack)
+        return [model.loss(BATCH, Dropout()) for model in (watched, blueprint.bind(params))]
+
+    np.testing.assert_allclose(*both(params), rtol=1e-5)
+    assert "the output of the layer decoder/layer0_forward" in seen
