@@ -11,9 +11,10 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gru_research.cells.definition import Cell
 from gru_research.core.errors import UserError, unknown
 from gru_research.core.numerics import platform
-from gru_research.recurrence import associative, chunks, reference, scan
+from gru_research.recurrence import associative, chunks, inference, reference, scan
 from gru_research.recurrence.fused import backend as fused
 from gru_research.recurrence.kernels.requirements import Obstacle, on_gpu
 from gru_research.recurrence.local import backend as local
@@ -169,6 +170,9 @@ def run(
                 chunks.run(functools.partial(one_direction, reverse=back, remat=False), loop, source, back)
                 for loop, back, source in zip(loops, reverse, sources, strict=False)
             ]
+        elif chosen == "scan" and platform() == "cpu" and isinstance(step, Cell):
+            directions = zip(loops, sources, reverse, strict=False)
+            results = [inference.run(step, loop, source, back, remat) for loop, source, back in directions]
         elif chosen == "scan" and len(loops) > 1 and platform() != "cpu":
             results = side_by_side(step, loops, reverse, remat)
         else:

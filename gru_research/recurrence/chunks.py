@@ -11,7 +11,7 @@ from jax import Array, lax, tree
 from gru_research.recurrence.preparation import Source
 from gru_research.recurrence.step import Loop, Unrolled, every_step
 
-_FEWEST_STEPS = 16
+FEWEST_STEPS = 16
 
 
 def pays(loop: Loop) -> bool:
@@ -19,7 +19,7 @@ def pays(loop: Loop) -> bool:
     steps, rows, projections = loop.projected.shape
     states = tree.leaves(loop.initial)
     is_large = any(x.ndim > 2 for x in states) or sum(x.size for x in states) > 2 * rows * projections
-    return steps >= _FEWEST_STEPS and is_large
+    return steps >= FEWEST_STEPS and is_large
 
 
 def run(unroll: Callable[[Loop], Unrolled], loop: Loop, source: Source | None, reverse: bool) -> Unrolled:

@@ -30,9 +30,10 @@ _PADDING = 0.125
 
 
 class Source(NamedTuple):
-    """A loop's raw `inputs`, and how to `project` any stretch of them, given its mask."""
+    """A loop's raw `inputs` and its `params`, and how to `project` any stretch of the inputs, given its mask."""
 
     inputs: Float[Array, "T B D"]
+    params: CellParams
     project: Callable[[Array, Any], Array]
 
 
@@ -75,7 +76,7 @@ def project(inputs: Float[Array, "T B D"], matrix: Float[Array, "D P"], widths: 
     return jnp.concatenate([matmul(inputs, piece, matrix.dtype) for piece in pieces(matrix, widths)], axis=-1)
 
 
-def _projected(layout: Layout, params: CellParams, dtype: DTypeLike, inputs: Array, mask: Array | None) -> Array:
+def _projected(layout: Layout, widths: Sequence[int], params: CellParams, dtype: DTypeLike, inputs: Array, mask: Array | None) -> Array:
     inputs, matrices = without_padding(inputs, mask), [params["input"][name] for name in layout.inputs]
     if any(matrix.ndim == 3 for matrix in matrices):
         parts = [
@@ -83,7 +84,7 @@ def _projected(layout: Layout, params: CellParams, dtype: DTypeLike, inputs: Arr
             for x in matrices
         ]
     elif matrices:
-        widths = layout.pieces[: len(layout.pieces) - layout.reads_x]
+        widths = widths[: len(widths) - layout.reads_x]
         parts = [project(inputs, joined_gates(params["input"], layout.inputs, dtype), widths)]
     else:
         parts = []
@@ -154,12 +155,13 @@ def prepare(
     controls = horizontal_dropout(dropout, layout, steps, rows)._replace(
         mask=None if mask is None else mask[..., None], resets=None if resets is None else resets[..., None]
     )
-    projected = _projected(layout, params, dtype, inputs, controls.mask)
+    projected = _projected(layout, layout.pieces, params, dtype, inputs, controls.mask)
     zeros = jnp.zeros_like(projected.sum((0, 2)), jnp.promote_types(dtype, jnp.float32))
     initial = _initial(cell, initial_state, zeros)
     return Loop(projected, *loop_weights(layout, params, dtype), initial, controls, bias=input_bias(layout, params))
 
 
-def source_of(loop: Loop, cell: Cell, params: CellParams, inputs: Array) -> Source:
+def source_of(loop: Loop, cell: Cell, params: CellParams, inputs: Array, gates_apart: bool = False) -> Source:
     """The `Source` of a loop that `prepare` made from these arguments."""
-    return Source(inputs, functools.partial(_projected, cell.layout, params, loop.projected.dtype))
+    widths = cell.layout.input_widths if gates_apart else cell.layout.pieces
+    return Source(inputs, params, functools.partial(_projected, cell.layout, widths, params, loop.projected.dtype))
