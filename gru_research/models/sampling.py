@@ -11,13 +11,14 @@ from jax.sharding import PartitionSpec
 from gru_research.core.errors import UserError
 from gru_research.core.mesh import on_each_device
 from gru_research.core.noise import Dropout
+from gru_research.core.runtime import NO_TRITON
 from gru_research.core.symbols import BOS, EOS, PAD, UNK
 from gru_research.models.blueprint import Blueprint, Params
 from gru_research.models.language_model import States
 from gru_research.models.search import Member
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1), compiler_options=NO_TRITON)
 def _step(blueprint: Blueprint, dropout: Dropout, params: Params, ids: Array, states: States) -> tuple[Array, States]:
     def on_one_device(params: Params, ids: Array, states: States) -> tuple[Array, States]:
         return blueprint.bind(params).step(ids, states, dropout)

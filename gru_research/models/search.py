@@ -13,6 +13,7 @@ from jaxtyping import Int
 
 from gru_research.core.mesh import DATA, VOCAB, Shards, on_each_device
 from gru_research.core.noise import Dropout
+from gru_research.core.runtime import NO_TRITON
 from gru_research.decoding.beam import Hypotheses, beam_search
 from gru_research.decoding.ensemble import Combination, ensemble, stacked
 from gru_research.models.blueprint import Blueprint, Params
@@ -54,7 +55,7 @@ def group(members: Sequence[Member]) -> dict[tuple[Blueprint, Dropout], list[int
     return groups
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=NO_TRITON)
 def search(settings: SearchSettings, params: list[list[Params]], weights: Array, sources: Sources) -> Hypotheses:
     """Translates a batch with the members `params[group][k]`, whose `weights` are in that order."""
     mesh = settings.groups[0][0].mesh

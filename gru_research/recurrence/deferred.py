@@ -20,10 +20,12 @@ Apply = Callable[[str, Array], Any]
 Step = Callable[[Apply, Any, Any, tuple[Any, Any]], tuple[Any, Any]]
 Sums = Mapping[tuple[str, int], int]
 
-# Steps in one trip of the compiled loop. On a GPU each trip costs a launch; on a CPU unrolling gains nothing.
-UNROLL = {"cpu": 1, "gpu": 8, "tpu": 4}
+# The steps that one trip of the compiled loop may take. On a GPU each trip costs a launch; on a CPU unrolling gains
+# nothing.
+UNROLL = {"cpu": (1,), "gpu": (8, 7, 6), "tpu": (4,)}
 # Below this many values, an array is not worth the copies that overwriting it takes.
 _LEAST_RECYCLED = 2**17
+_FEWEST_STEPS_TO_TRANSPOSE, _FEW_ROWS = 16, range(2, 33)
 
 
 @jax.custom_jvp
@@ -54,7 +56,10 @@ def _replaced(results: dict[str, Any], sums: Sums, by: Callable[[int], Any]) -> 
 
 
 def _scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
-    return lax.scan(body, carry, xs, reverse=reverse, unroll=UNROLL.get(platform(), 1))
+    steps = len(tree.leaves(xs)[0])
+    # The step is compiled once for each place in a trip, and again for each step that is left over.
+    unroll = min(UNROLL.get(platform(), (1,)), key=lambda trip: trip + steps % trip)
+    return lax.scan(body, carry, xs, reverse=reverse, unroll=unroll)
 
 
 def _recycling_scan(body: Callable[[Any, Any], Any], carry: Any, xs: tuple[Any, Any], reverse: bool) -> tuple[Any, Any]:
@@ -80,6 +85,19 @@ def _recycling_scan(body: Callable[[Any, Any], Any], carry: Any, xs: tuple[Any, 
     start = (carry, spent, read(spent, steps - 1 if reverse else 0))
     (carry, recycled, _), ys = _scan(in_place, start, (jnp.arange(steps), others), reverse)
     return carry, (recycled, ys)
+
+
+def _for_backward_step(weight: Any, operands: Array | None) -> Callable[[], Any]:
+    """Gives `weight` inside the backward loop, which multiplies by its transpose.
+
+    On a CPU, and with few rows, that is up to twice as fast if it is stored transposed. With one row it is far slower.
+    """
+    steps, rows = (0, 0) if operands is None else operands.shape[:2]
+    is_matrix = isinstance(weight, Array) and weight.ndim == 2
+    if not (platform() == "cpu" and is_matrix and steps >= _FEWEST_STEPS_TO_TRANSPOSE and rows in _FEW_ROWS):
+        return lambda: weight
+    transposed = lax.optimization_barrier(weight.T)
+    return lambda: transposed.T
 
 
 def deferred_scan(
@@ -141,9 +159,11 @@ def deferred_scan(
         def operate(operands: dict[str, Array], weights: Any) -> dict[str, Any]:
             return {name: operations[name](weights[name], x) for name, x in operands.items()}
 
+        in_loop = {name: _for_backward_step(x, None if remat else operands.get(name)) for name, x in weights.items()}
+
         def again(constants: Any, carry: Any, x: Any, markers: dict[str, Any]) -> tuple[Any, Any]:
             def apply(name: str, operand: Array) -> Any:
-                computed = operations[name](weights[name], operand)
+                computed = operations[name](in_loop[name](), operand)
                 values = {name: computed if remat else markers[name]}
                 # The input already holds the sum.
                 value = _replaced(values, sums, lambda i: jnp.zeros_like(x[0][i]))[name]

@@ -76,7 +76,9 @@ def project(inputs: Float[Array, "T B D"], matrix: Float[Array, "D P"], widths: 
     return jnp.concatenate([matmul(inputs, piece, matrix.dtype) for piece in pieces(matrix, widths)], axis=-1)
 
 
-def _projected(layout: Layout, widths: Sequence[int], params: CellParams, dtype: DTypeLike, inputs: Array, mask: Array | None) -> Array:
+def _projected(
+    layout: Layout, widths: Sequence[int], params: CellParams, dtype: DTypeLike, inputs: Array, mask: Array | None
+) -> Array:
     inputs, matrices = without_padding(inputs, mask), [params["input"][name] for name in layout.inputs]
     if any(matrix.ndim == 3 for matrix in matrices):
         parts = [
