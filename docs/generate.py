@@ -1,4 +1,4 @@
-"""Writes `docs/config.md` from the dataclasses and presets: `python docs/generate.py`."""
+"""Writes `docs/config.md` from the dataclasses and presets, and `docs/api.md`: `python docs/generate.py`."""
 
 import functools
 import inspect
@@ -143,4 +143,7 @@ def reference() -> str:
 
 
 if __name__ == "__main__":
+    from api_reference import api_reference
+
     Path(__file__).with_name("config.md").write_text(reference(), encoding="utf-8")
+    Path(__file__).with_name("api.md").write_text(api_reference(), encoding="utf-8")

@@ -47,7 +47,8 @@ def test_docstring_examples_run(module):
     assert tried and not failed
 
 
-def test_the_config_reference_is_current():
+def test_the_generated_references_are_current():
+    assert (ROOT / "docs/api.md").read_text() == runpy.run_path(str(ROOT / "docs/api_reference.py"))["api_reference"]()
     assert (ROOT / "docs/config.md").read_text() == runpy.run_path(str(ROOT / "docs/generate.py"))["reference"]()
 
 

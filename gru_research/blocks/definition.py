@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, overload
 
 from jax import Array
 
@@ -42,6 +42,10 @@ class Block:
         return dataclasses.replace(self, chosen=options.choose(self.function, self.chosen, values))
 
 
+@overload
+def block(function: Callable[..., Array], /) -> Block: ...
+@overload
+def block(*, stream: bool = ...) -> Callable[[Callable[..., Array]], Block]: ...
 @checked
 def block(function: Callable[..., Array] | None = None, /, *, stream: bool = True) -> Any:
     """Makes a block from a function `(b, x) -> y` on `[T, B, D]` arrays, and registers it under the function's name.

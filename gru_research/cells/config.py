@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import jax
 
-from gru_research.cells.definition import Cell
+from gru_research.cells.definition import Cell, require
 from gru_research.cells.gates import Activation, Initializer, identity, sigmoid, tanh
 from gru_research.cells.parameters import INITIALISERS
 from gru_research.core.settings import Needs, Settings, setting
@@ -72,9 +72,9 @@ class GatesConfig(Settings):
         """`cell` with these changes."""
         cell = cell.activate(**{tap: _ACTIVATIONS[name] for tap, name in self.activation.items()})
         cell = cell.clamp(**self.clamp).cut(*(tap for tap, stop in self.stop_gradient.items() if stop))
-        cell.require("input projection", self.bias, cell.layout.names("bias"))
-        cell.require("input projection", self.input_init.keys() - {"all"}, cell.layout.inputs)
-        cell.require("recurrent matrix", self.recurrent_init.keys() - {"all"}, cell.layout.recurrent)
+        require(cell, "input projection", self.bias, cell.layout.names("bias"))
+        require(cell, "input projection", self.input_init.keys() - {"all"}, cell.layout.inputs)
+        require(cell, "recurrent matrix", self.recurrent_init.keys() - {"all"}, cell.layout.recurrent)
         return cell.initialised(
             bias=self.bias,
             recurrent=_initialisers(self.recurrent_init, cell.layout.recurrent),

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import jax.numpy as jnp
 
@@ -134,11 +134,12 @@ class Cell:
     def _edited(self, **changes: Any) -> Self:
         return dataclasses.replace(self, edits=dataclasses.replace(self.edits, **changes))
 
-    def require(self, kind: str, names: Iterable[str], known: Sequence[str]) -> None:
-        """Refuses those of `names` that are not `known`."""
-        for name in names:
-            if name not in known:
-                raise unknown(f"{kind} of cell {self.name}:", name, known)
+
+def require(cell: Cell, kind: str, names: Iterable[str], known: Sequence[str]) -> None:
+    """Refuses those of `names` that are not `known`."""
+    for name in names:
+        if name not in known:
+            raise unknown(f"{kind} of cell {cell.name}:", name, known)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -151,11 +152,20 @@ def _layout(cell: Cell) -> Layout:
         resolved = [state.resolve(name, width, named) for name, state in zip(cell.state, declared, strict=True)]
         shapes, starts = zip(*resolved, strict=True)
         layout = trace(cell, input_size, width, shapes, starts)
-    cell.require("tap", (*dict(cell.edits.clamps), *cell.edits.cuts), layout.taps + layout.nested_taps)
-    cell.require("gate", dict(cell.edits.activations), layout.gates)
+    require(cell, "tap", (*dict(cell.edits.clamps), *cell.edits.cuts), layout.taps + layout.nested_taps)
+    require(cell, "gate", dict(cell.edits.activations), layout.gates)
     return layout
 
 
+@overload
+def cell(function: Callable[..., Any], /) -> Cell: ...
+@overload
+def cell(
+    *,
+    state: str | Sequence[str] | Mapping[str, State] = ...,
+    bias: Mapping[str, float] | None = ...,
+    chrono: Mapping[str, float] | None = ...,
+) -> Callable[[Callable[..., Any]], Cell]: ...
 @checked
 def cell(
     function: Callable[..., Any] | None = None,

@@ -11,7 +11,7 @@ from jax import Array
 from jax.nn import initializers
 
 from gru_research.cells.catalogue import find_cell
-from gru_research.cells.definition import Cell
+from gru_research.cells.definition import Cell, require
 from gru_research.cells.gates import Init, Initializer
 from gru_research.cells.layout import Entry, columns, rows
 from gru_research.cells.state import Shape
@@ -63,9 +63,9 @@ def check_initial_values(cell: Cell) -> None:
     def asked(kind: str) -> list[str]:
         return [name for other, name in (*layout.weights, *layout.unreachable) if other == kind]
 
-    cell.require("biased projection", {**cell.bias, **cell.chrono_signs}, asked("bias"))
-    cell.require("input projection", cell.input_init, asked("input"))
-    cell.require("recurrent matrix", cell.recurrent_init, asked("recurrent"))
+    require(cell, "biased projection", {**cell.bias, **cell.chrono_signs}, asked("bias"))
+    require(cell, "input projection", cell.input_init, asked("input"))
+    require(cell, "recurrent matrix", cell.recurrent_init, asked("recurrent"))
     if cell.chrono_steps and not set(cell.chrono_signs) & set(layout.inputs):
         raise UserError(f"Cell {cell.name!r} has no memory gate for chrono initialisation.")
 
