@@ -103,7 +103,7 @@ def check() -> None:
     assert scores["bleu"] > 80, scores
 
     through_tfds = read_dataset("plain", lambda _: multi30k.LANGUAGES)["train"]
-    assert sorted(through_tfds.target) == sorted(reference.read_text("utf-8").splitlines())
+    assert sorted(target for _, target in through_tfds) == sorted(reference.read_text("utf-8").splitlines())
 
 
 if __name__ == "__main__":

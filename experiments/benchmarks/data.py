@@ -19,7 +19,7 @@ from absl import app, flags
 from gru_research.data.batches import Batches
 from gru_research.data.config import DataConfig
 from gru_research.data.corpus import Corpus, load_corpus
-from gru_research.data.dictionary import learn_dictionary
+from gru_research.data.dictionary import affordable_pairs, learn_dictionary
 from gru_research.data.partitions import Partitions
 from gru_research.data.shortlist import candidates, coverage
 
@@ -53,7 +53,8 @@ def dictionary(corpus: Corpus, batches: Batches) -> str:
     source, target = corpus.vocabularies
     assert corpus.valid
     pieces = [source.tokenize(sentence) for sentence in corpus.valid.source]
-    lists = candidates([source.ids(line) for line in pieces], pieces, learn_dictionary(corpus), target, 15_000, 10)
+    learnt = learn_dictionary(corpus, affordable_pairs(corpus.train, epochs=10, on_cpu=True))
+    lists = candidates([source.ids(line) for line in pieces], pieces, learnt, target, 15_000, 10)
     references = [target.ids(target.tokenize(sentence)) for sentence in corpus.valid.target]
     return f"lists of 15000,10 cover {coverage(lists, 15_000, references):.1%} of the dev references"
 
