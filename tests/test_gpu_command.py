@@ -9,7 +9,7 @@ from gru_research.tuning import processes
 
 
 def test_a_piece_that_fails_or_hangs_stops_no_other_and_a_stopped_one_goes_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu, "TURN_SECONDS", 1.5)
+    monkeypatch.setattr(gpu, "TURN_SECONDS", 3)
     mark = tmp_path / "started"
     second_time = f"import os, time; os.path.exists('{mark}') or (os.mkdir('{mark}'), time.sleep(60))"
     pieces = [

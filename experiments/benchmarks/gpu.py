@@ -1,7 +1,7 @@
 """Runs all that waits for a GPU, most valuable first, and writes the tables. The same command goes on where it stopped.
 
     python -m experiments.benchmarks.gpu --small       # first: every piece at a tiny size, on a CPU
-    python -m experiments.benchmarks.gpu               # everything, in one to two hours
+    python -m experiments.benchmarks.gpu               # everything
     python -m experiments.benchmarks.gpu --minutes=9   # as much as fits; repeat it while its exit status is 3
 
 Reads GRU_RESEARCH_DATA. A piece runs for under nine minutes at a time, and one that fails or hangs stops no other.

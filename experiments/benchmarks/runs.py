@@ -46,7 +46,7 @@ def _cases(on_gpu: bool) -> list[Case]:
     small = measure.SMALL_TRANSLATOR if measure.SMALL else {}
     # What the twin does: no validation on the way, and greedy search at the end.
     plain = {"train.valid_every": 0, "decode.beam_size": 1, "decode.valid_beam_size": 1, "decode.dictionary": False}
-    plain |= {"train.steps": 8000, "train.checkpoint_every": 8000} if on_gpu else {"train.steps": 40}
+    plain |= {"train.steps": 8000, "train.checkpoint_every": 8000} if on_gpu else {"train.steps": 16}
     ours = Case("Ours", "benchmark", plain | small)
     first = ours._replace(name="Ours, to the first step", first_step_only=True)
     cases = [first, ours, ours._replace(name=_TWIN, caches=("-",))]

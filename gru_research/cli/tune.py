@@ -91,6 +91,6 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> None:
         entries[case] = entry
         say(f"{case}: {_verdict(entry)}")
     won = sum(not entry.fault for entry in entries.values())
-    say(f"A kernel won {won} of {len(entries)} size(s) on {found.device}. The results are in {found.folder}.")
+    say(f"Admitted {won} of {len(entries)} size(s) on {found.device}. The results are in {found.folder}.")
     if flags.json:
         print(table.as_text(entries.values()), end="")

@@ -14,6 +14,7 @@ from gru_research.recurrence.fused.kernel import FusedKernel
 from gru_research.recurrence.fused.plan import Tiling, plans
 from gru_research.recurrence.kernels import layer as kernel_layer
 from gru_research.recurrence.kernels.passes import derive
+from gru_research.recurrence.kernels.table import SLOWER
 from gru_research.tuning import loops as random_loops
 from gru_research.tuning.layers import Layer
 from gru_research.tuning.timing import Contender, median_ms
@@ -125,4 +126,4 @@ def wrong(evidence: Evidence) -> str:
 
 def fault_of(evidence: Evidence) -> str:
     """Why a trial does not admit the kernel, or ""."""
-    return wrong(evidence) or ("" if evidence["kernel_ms"] < evidence["scan_ms"] else "it was no faster than the scan")
+    return wrong(evidence) or ("" if evidence["kernel_ms"] < evidence["scan_ms"] else SLOWER)

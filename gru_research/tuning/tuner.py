@@ -55,6 +55,11 @@ def _scope(backend: str, layer: Layer) -> Scope:
     return Scope(backend, kernel.signature(layer.step, layer.loops), *sizes, min(layer.steps, trial.LONG))
 
 
+def _preference(case: Case) -> tuple[bool, int]:
+    """Of layers that differ only in length the shortest stands for all, unless it is too short for a kernel."""
+    return case.scope.least_steps < table.FEWEST_STEPS, case.scope.least_steps
+
+
 def _survey(request: Request) -> Callable[[], Survey]:
     runtime.prepare()
     device, cases, obstacles = current_device(), dict[Any, Case](), dict[str, None]()
@@ -65,9 +70,8 @@ def _survey(request: Request) -> Callable[[], Survey]:
                 obstacles[f"Not {backend}, because {reason}."] = None
                 continue
             case = Case(_scope(backend, layer), layer.step.name, number)
-            # Of the layers that differ only in length, the shortest stands for all.
             size = case.scope[:4]
-            cases[size] = min(cases.get(size, case), case, key=lambda case: case.scope.least_steps)
+            cases[size] = min(cases.get(size, case), case, key=_preference)
     folder = table.folder(device) if cases else None
     return lambda: Survey(device.device_kind, folder, processes.default_workers(), [*cases.values()], [*obstacles])
 

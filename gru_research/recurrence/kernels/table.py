@@ -17,8 +17,9 @@ from gru_research.recurrence.step import Loop, Step
 
 _log = logging.getLogger(__name__)
 _PACKAGED = Path(__file__).with_name("tuning.json")
-# On shorter sequences a kernel's fixed costs weigh most, and `tune` tries them only where a config has them.
+# On shorter sequences a kernel's fixed costs weigh most, and `tune` tries them only if a config has no others.
 FEWEST_STEPS = 8
+SLOWER = "it was no faster than the scan"
 
 
 class Scope(NamedTuple):
@@ -55,9 +56,12 @@ class Entry(NamedTuple):
     fault: str = ""
 
     def covers(self, size: PaddedSize) -> bool:
-        """A fault holds at every length."""
+        """A kernel that was wrong or failed is barred at every length. A slow one says nothing of other sizes."""
         _, _, (fewest, most), (narrowest, widest), least_steps = self.scope
-        inside = fewest <= size.instances * size.rows <= most and narrowest <= size.width <= widest
+        rows = size.instances * size.rows
+        if self.fault == SLOWER:
+            return (rows, size.width) == (most, widest) and (least_steps >= FEWEST_STEPS or size.steps < FEWEST_STEPS)
+        inside = fewest <= rows <= most and narrowest <= size.width <= widest
         return inside and (size.steps >= least_steps or bool(self.fault))
 
     def as_json(self) -> dict[str, Any]:

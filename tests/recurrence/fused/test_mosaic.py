@@ -2,10 +2,7 @@
 
 import itertools
 
-import jax
-import numpy as np
 import pytest
-from jax.sharding import Mesh, PartitionSpec
 
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.classic import gru, gru_2014, lstm
@@ -17,6 +14,8 @@ from tests.recurrence.kernels import cases
 from tests.recurrence.kernels.cases import EVERY_CONTROL, H100, count_kernels
 
 pytestmark = cases.needs_pallas
+# Two barriers, none, learned vectors, an operand of two gates, a state of two gates, and heads.
+STRUCTURES = ("gru_2014", "min_gru", "peephole_lstm", "cornn", "projected_lstm", "slstm")
 
 
 def target(tiling=None):
@@ -26,7 +25,7 @@ def target(tiling=None):
 
 
 @pytest.mark.parametrize(
-    "cell", [*(BUILT_IN[name] for name in cases.ELIGIBLE), cases.every_primitive], ids=lambda c: c.name
+    "cell", [*(BUILT_IN[name] for name in STRUCTURES), cases.every_primitive], ids=lambda c: c.name
 )
 def test_cell_lowers_with_every_control(cell):
     loops = [make_loop(cell, controls=EVERY_CONTROL)] * 2
@@ -35,7 +34,7 @@ def test_cell_lowers_with_every_control(cell):
 
 @pytest.mark.parametrize("tiling", list(itertools.starmap(Tiling, itertools.product(UNITS, CLUSTERS))), ids=str)
 def test_tiling_lowers(tiling):
-    cell = gru_2014 if tiling == (32, 4) else lstm
+    cell = (gru_2014 if tiling == (32, 4) else lstm).sized(256, 256)
     loops = [make_loop(cell, rows=128, width=256)]
     passes = derive(cell, loops[0])
     assert all(fit(step, padded_size(loops), tiling, H100) for step in passes[:3])
@@ -56,13 +55,6 @@ def test_decoder_lowers(place, score):
 
 def test_inference_lowers():
     assert count_kernels(cases.on_kernel(gru, target()), [make_loop(gru)]) == 1
-
-
-def test_remat_under_vmap_under_shard_map_lowers():
-    packed = jax.tree.map(lambda x: np.stack([x] * 4), [make_loop(gru, controls=("mask",))])
-    step = jax.vmap(with_gradients(cases.on_kernel(gru, target(), remat=True)))
-    mesh, spec = Mesh(np.array(jax.devices()[:2]), ("data",)), PartitionSpec("data")
-    assert count_kernels(jax.shard_map(step, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False), packed) == 3
 
 
 @pytest.mark.parametrize(("name", "units"), [("gru_2014", 64), ("min_gru", 32)])

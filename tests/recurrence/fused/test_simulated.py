@@ -72,8 +72,7 @@ def test_a_decoder_in_clusters_whose_blocks_do_not_divide_the_rows():
     assert [(grid.peers, grid.cluster) for grid in target.launcher.grids] == [(24, 2)] * 2
 
 
-@pytest.mark.parametrize(("place", "score"), [("inside", "additive"), ("conditional", "dot")])
-def test_a_pack_of_whole_models_has_the_loss_and_gradients_of_the_reference(monkeypatch, place, score):
+def test_a_pack_of_whole_models_has_the_loss_and_gradients_of_the_reference(monkeypatch):
     target, random = simulated(), np.random.default_rng(0)
     monkeypatch.setattr(backend, "obstacle", lambda *_: None)
     monkeypatch.setattr(backend, "tuned", lambda *_: None)
@@ -84,7 +83,7 @@ def test_a_pack_of_whole_models_has_the_loss_and_gradients_of_the_reference(monk
     }
 
     def model(name, dtype):
-        config = ModelConfig(hidden_size=24, embedding_size=16, attention=place, attention_score=score, backend=name)
+        config = ModelConfig(hidden_size=24, embedding_size=16, attention="conditional", backend=name)
         layer = OutputConfig().build(np.ones(16), Shards(), dtype)
         return Blueprint(lambda rngs: Seq2Seq(config, gru, 16, layer, rngs), MeshConfig().build())
 

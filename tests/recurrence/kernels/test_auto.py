@@ -148,7 +148,9 @@ def test_the_faster_of_two_proved_kernels_wins(gpu):
 
 
 def test_a_fault_overrides_the_packaged_table_and_a_wrong_kernel_is_refused_even_by_name(gpu, warnings):
-    note(gpu, "fused", 256, fault="it was no faster than the scan")
+    note(gpu, "fused", 256, fault=table.SLOWER)
+    assert [chosen(rows=rows, width=256) for rows in (64, 128)] == ["fused", "scan"]
+    note(gpu, "fused", 256, fault="it failed (the process crashed)")
     assert chosen(width=256) == "scan" and warnings(GRU, tuned()) == []
     assert backends.choose("fused", GRU, [tuned()]).backend == "fused"
     note(gpu, "fused", 256, fault="its results changed between runs", wrong=True)

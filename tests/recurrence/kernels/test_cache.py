@@ -82,13 +82,14 @@ def test_a_gradient_traces_no_kernel_for_inference(gpu):
 
 
 @pytest.mark.parametrize("backend", ["fused", "local"])
-def test_the_public_function_lowers_under_vmap_under_shard_map(gpu, backend):
+def test_the_public_function_lowers_with_remat_under_vmap_under_shard_map(gpu, backend):
     def loss(params, inputs):
-        options = {"dropout": Dropout(seed=1, horizontal=0.1), "backend": backend, "dtype": "bfloat16"}
+        options = {"dropout": Dropout(seed=1, horizontal=0.1), "backend": backend, "dtype": "bfloat16", "remat": True}
         return unroll("rnn", params, inputs, lengths=[4, 2], **options).outputs.astype("float32").sum()
 
     params = jax.eval_shape(lambda: init_cell("rnn", jax.random.key(0), 3, 10))
     mesh, spec = Mesh(np.array(jax.devices()[:2]), ("data",)), PartitionSpec("data")
-    step = jax.vmap(jax.grad(loss), (None, 0))
+    step = jax.vmap(jax.value_and_grad(loss), (None, 0))
     step = jax.shard_map(step, mesh=mesh, in_specs=(PartitionSpec(), spec), out_specs=spec, check_vma=False)
+    # The forward kernel is lowered once, and called twice.
     assert cases.count_kernels(step, params, np.ones((4, 2, 4, 3), np.float32)) == 2

@@ -25,7 +25,8 @@ def assert_both_match_reference(cell, loops):
         cases.assert_close(got, want)
 
 
-@pytest.mark.parametrize("name", cases.ELIGIBLE)
+# Of the cells that only clamp a gate of another, one is enough.
+@pytest.mark.parametrize("name", [name for name in cases.ELIGIBLE if "_no_" not in name or name == "gru_no_reset"])
 def test_built_in_cell_with_every_control(name):
     assert_both_match_reference(BUILT_IN[name], [make_loop(BUILT_IN[name], width=40, controls=EVERY_CONTROL)])
 

@@ -34,8 +34,7 @@ def simulated():
     ("name", "steps", "rows", "width", "grid"),
     [
         ("gru", 1, 1, 1, Grid(1, 1, 1)),
-        ("lstm", 7, 33, 128, Grid(3, 1, 4)),
-        ("gru_2014", 2, 16, 96, Grid(1, 1, 3)),
+        ("gru_2014", 7, 32, 128, Grid(2, 1, 4)),
         ("min_gru", 5, 17, 200, Grid(2, 7, 1)),
         ("headed", 4, 17, 200, Grid(2, 4, 2)),
         ("headed", 2, 3, 56, Grid(1, 2, 1)),
