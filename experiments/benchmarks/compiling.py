@@ -4,7 +4,7 @@
     PYTHONPATH=plugin JAX_PLATFORMS=cpu python -m experiments.benchmarks.compiling
 
 Needs JAX 0.11.2, `ptxas` and libdevice under CUDA_ROOT, and Multi30k in GRU_RESEARCH_DATA. Nothing is run, and so
-nothing is autotuned. Writes `docs/results/compiling.md`, in about three minutes on one core.
+nothing is autotuned. Writes `docs/results/compiling.md`, in about three minutes.
 """
 
 import argparse
@@ -144,8 +144,8 @@ def kernel_row(case: tuple[str, str, str, int]) -> Callable[[], Row]:
     return lambda: row
 
 
-def _table(prepare: processes.Prepare, cases: list[Any]) -> str:
-    rows = list(processes.measure_apart(prepare, cases, 1, timeout=3000))
+def _table(prepare: processes.Prepare, cases: list[Any], workers: int = 1) -> str:
+    rows = list(processes.measure_apart(prepare, cases, workers, timeout=3000))
     if failure := next((row for row in rows if isinstance(row, processes.Failure)), None):
         sys.exit(failure.reason)
     return measure.markdown_table(rows)
@@ -163,7 +163,7 @@ def main() -> None:
         "compiles them side by side. With a warm cache it loads them, which cannot be timed here.",
         steps,
         "A thread's registers and spills, in the forward and in the backward kernel of a masked layer of 64 rows:",
-        _table(kernel_row, KERNELS),
+        _table(kernel_row, KERNELS, min(os.cpu_count() or 1, 4)),
     ]
     print(text := "\n\n".join(parts))
     (measure.RESULTS / "compiling.md").write_text(f"{text}\n")

@@ -51,7 +51,7 @@ def _scope(backend: str, layer: Layer) -> Scope:
     kernel = backends.KERNELS[backend]
     size = kernel.padded_size(layer.loops)
     rows, width = layer.above or (0, size.width - 1)
-    sizes = (rows + 1, size.instances * size.rows), (width + 1, size.width)
+    sizes = (rows + 1, size.instances * size.rows), (min(width + 1, size.width), size.width)
     return Scope(backend, kernel.signature(layer.step, layer.loops), *sizes, min(layer.steps, trial.LONG))
 
 
@@ -91,23 +91,21 @@ def _prepare(request: Request, candidates: int, job: tuple[Case, Sequence[Any] |
     case, tilings = job
     layer = layers_of(request)[case.number]().with_steps(case.scope.least_steps)
     kernel = backends.KERNELS[case.scope.backend].kernel(layer.step, layer.loops)
-    return (
-        trial.trial(layer, trial.tiled(kernel, tilings)) if tilings else trial.time_tilings(layer, kernel, candidates)
-    )
+    if tilings:
+        return trial.trial(layer, trial.tiled(kernel, tilings))
+    return trial.time_tilings(layer, kernel, candidates)
 
 
 def _entry(case: Case, device: str, times: Any, evidence: Any) -> Entry:
     about = {"step": case.name, "device": device, "jax": jax.__version__}
     if isinstance(evidence, Failure):
-        return Entry(
-            case.scope, (), about | {"log": evidence.reason}, f"it failed ({evidence.reason.splitlines()[-1]})"
-        )
+        last_line = evidence.reason.splitlines()[-1]
+        return Entry(case.scope, (), about | {"log": evidence.reason}, f"it failed ({last_line})")
     fault = trial.fault_of(evidence)
     tilings = () if fault else tuple(tiling for tiling in _fastest(times) if tiling)
     long_ms = round(sum(min(way.values()) for way in times), 4)
-    return Entry(
-        case.scope, tilings, about | evidence | {"long_ms": long_ms, "wrong": bool(trial.wrong(evidence))}, fault
-    )
+    about |= evidence | {"long_ms": long_ms, "wrong": bool(trial.wrong(evidence))}
+    return Entry(case.scope, tilings, about, fault)
 
 
 def _fastest(times: Sequence[dict[Any, float]]) -> list[Any]:

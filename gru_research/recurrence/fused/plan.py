@@ -146,15 +146,8 @@ def plans(kernel_pass: KernelPass, size: PaddedSize, limits: Limits) -> list[Lau
         wide = any(len(exchange.operands) > len(exchange.results) for exchange in kernel_pass.program.products)
         clusters = (2, 4, 1) if wide else CLUSTERS
         crowded = 2 * plan.groups * plan.grid.peers > limits.multiprocessors
-        return (
-            plan.rounds,
-            plan.overloaded,
-            units == UNITS[-1],
-            units * kernel_pass.attends,
-            clusters.index(cluster),
-            crowded,
-            units,
-        )
+        spills = plan.overloaded, units == UNITS[-1]
+        return plan.rounds, *spills, units * kernel_pass.attends, clusters.index(cluster), crowded, units
 
     fitted = (fit(kernel_pass, size, Tiling(units, cluster), limits) for units in UNITS for cluster in CLUSTERS)
     return sorted((plan for plan in fitted if plan), key=cost)
