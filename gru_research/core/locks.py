@@ -1,7 +1,6 @@
 """One writer at a time in a folder: a lock on a disk, and a lease in a bucket."""
 
 import contextlib
-import fcntl
 import json
 import math
 import os
@@ -11,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import filelock
 from etils import epath
 
 from gru_research.core.buckets import filesystem
@@ -38,11 +38,11 @@ def _in_use(folder: epath.Path) -> str:
 def _flocked(folder: epath.Path) -> Iterator[Callable[[], None]]:
     """The system frees this lock however the process ends, and never before."""
     folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / LOCK_FILE, "a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(_in_use(folder)) from None
+    try:
+        held = filelock.FileLock(os.fspath(folder / LOCK_FILE), timeout=0).acquire()
+    except filelock.Timeout:
+        raise UserError(_in_use(folder)) from None
+    with held:
         yield lambda: None
 
 
