@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,8 +56,17 @@ def _coefficients(step: Callable[[States, Inputs], States], group: Sequence[int]
     return Affine(_transposed([linear(*(one if k == j else zero for k in group)) for j in group]), b)
 
 
-@functools.partial(jax.jit, static_argnames=("cell", "reverse", "remat"))
-def run(cell: Cell, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
+def _in_parallel(steps: Affine, initial: list[Array], reverse: bool) -> list[Array]:
+    return lax.associative_scan(_compose, steps, reverse=reverse)([x[None] for x in initial])
+
+
+def in_turn(steps: Affine, initial: list[Array], reverse: bool) -> list[Array]:
+    """The states after each of `steps`, from a loop that does nothing but multiply and add."""
+    return lax.scan(lambda state, step: (step(state),) * 2, initial, steps, reverse=reverse)[1]
+
+
+@functools.partial(jax.jit, static_argnames=("cell", "reverse", "remat", "accumulate"))
+def run(cell: Cell, loop: Loop, reverse: bool, remat: bool, accumulate: Callable[..., Any] = _in_parallel) -> Unrolled:
     """Unrolls one direction, a group of states at a time."""
 
     def solve(loop: Loop) -> Unrolled:
@@ -71,8 +80,8 @@ def run(cell: Cell, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
         after = list(before)
         for group in cell.layout.affine_groups or ():
             each_step = jax.vmap(functools.partial(_coefficients, step, group))(tuple(before), loop.inputs())
-            so_far = lax.associative_scan(_compose, each_step, reverse=reverse)
-            for k, states in zip(group, so_far([loop.initial[k][None] for k in group]), strict=True):
+            solved = accumulate(each_step, [loop.initial[k] for k in group], reverse)
+            for k, states in zip(group, solved, strict=True):
                 first = loop.initial[k][None]
                 before[k] = jnp.concatenate([states[1:], first] if reverse else [first, states[:-1]])
                 after[k] = states

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from gru_research.cells.definition import Cell
 from gru_research.cells.layout import Layout
 from gru_research.core.numerics import platform
+from gru_research.recurrence import associative, reference
 from gru_research.recurrence.deferred import Apply, Sums, deferred_scan
 from gru_research.recurrence.links import Widths, deferrable, linked, product_name
 from gru_research.recurrence.step import Inputs, Loop, Step, Unrolled, biased, scanned_step
@@ -31,6 +32,13 @@ def _sums(layout: Layout) -> Sums:
 @functools.partial(jax.jit, static_argnames=("step", "reverse", "remat"))
 def run(step: Step, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
     """Unrolls one direction."""
+    is_small = sum(x.size for x in jax.tree.leaves(loop.initial)) <= _LEAST_STATE
+    if isinstance(step, Cell) and platform() == "cpu" and is_small and not (loop.recurrent or remat):
+        # There is no product to defer, and gates that fit in the cache cost less to keep than to compute again.
+        if step.layout.affine and len(loop.initial) == 1:
+            return associative.run(step, loop, reverse, remat, associative.in_turn)
+        return reference.run(step, loop, reverse, remat)
+
     dtype, bias = loop.projected.dtype, None
     sums: Sums = {}
     input_widths: Widths = loop.shape[1]
