@@ -74,6 +74,7 @@ def test_values_and_gradients_match_a_float64_loop(name, input_size):
     [("lstm_no_input", False), ("min_lstm", True), ("lru", True), ("slstm", False), ("mlstm", False)],
 )
 def test_every_backend_keeps_the_contract(name, affine):
-    errors = check_cell(name, 8, exact_derivative=False)
+    # A smaller matrix memory would not take the deferred scan.
+    errors = check_cell(name, 48 if name == "mlstm" else 8, exact_derivative=False)
     assert {"reference", "scan"} <= errors.keys()
     assert ("associative" in errors) == affine and ("associative" in errors.skipped) != affine
