@@ -72,7 +72,7 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
         raise UserError("probe needs --workdir=DIR.")
     choices = _choices(flags)
     from gru_research.probes.options import ProbeOptions
-    from gru_research.probes.sweep import probe_and_store, probe_sweep
+    from gru_research.probes.sweep import find, probe_sweep, store
     from gru_research.training.directory import RunDirectory
 
     options.load_cells(flags)
@@ -83,8 +83,9 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
         )
     from gru_research.probes.output import summary
 
-    findings = probe_and_store(directory, ProbeOptions.of(choices), flags.plots, flags.plot_dir)
-    print(json.dumps(findings.to_json(), allow_nan=False) if flags.json else summary(findings))
+    findings, source = find(directory, ProbeOptions.of(choices))
+    print(json.dumps(findings.to_json(), allow_nan=False) if flags.json else summary(findings), flush=True)
+    store(directory, findings, source, flags.plots, flags.plot_dir)
     return 0
 
 

@@ -40,7 +40,7 @@ class Results(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class LayerCall:
     """One run of one direction of one layer, of the `Recurrent` at the path `module`."""
 
     module: str
@@ -54,7 +54,7 @@ _layer.multiple_results = True
 
 
 @_layer.def_abstract_eval
-def _result_shapes(*operands: Any, call: Call) -> list[Any]:
+def _result_shapes(*operands: Any, call: LayerCall) -> list[Any]:
     transition, (_, controls), initial = jax.tree.unflatten(call.structure, operands)
     return [initial.update(shape=(*controls.mask.shape[:2], transition.output_size)), initial]
 
@@ -64,7 +64,7 @@ def _inside(transformation: str) -> UserError:
 
 
 def _refusing(transformation: str) -> Callable[..., Any]:
-    def rule(*operands: Any, call: Call) -> None:
+    def rule(*operands: Any, call: LayerCall) -> None:
         raise _inside(transformation)
 
     return rule
@@ -92,7 +92,7 @@ def _mark(module: str, name: str, cell: Cell, loop: Loop, reverse: bool) -> Unro
 
     transition = Transition(cell, tuple(x.shape[1:] for x in loop.initial), loop.wiring)
     operands, structure = jax.tree.flatten(Operands(transition, inputs, flatten(loop.initial)))
-    outputs, final = (x.astype(dtype) for x in _layer.bind(*operands, call=Call(module, name, reverse, structure)))
+    outputs, final = (x.astype(dtype) for x in _layer.bind(*operands, call=LayerCall(module, name, reverse, structure)))
     return Unrolled(outputs[::-1] if reverse else outputs, transition.states(final))
 
 
@@ -148,7 +148,7 @@ class Graph:
     def __init__(self, closed: Any, structure: Any) -> None:
         self.closed, self.jaxpr, self._structure = closed, closed.jaxpr, structure
         self._equations = [equation for equation in self.jaxpr.eqns if equation.primitive is _layer]
-        self.calls: tuple[Call, ...] = tuple(equation.params["call"] for equation in self._equations)
+        self.calls: tuple[LayerCall, ...] = tuple(equation.params["call"] for equation in self._equations)
         _check_count(len(self.calls))
 
     def _needed(self, variables: Sequence[Any]) -> tuple[list[JaxprEqn], list[int]]:

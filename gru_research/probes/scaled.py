@@ -29,15 +29,20 @@ def _power_of_two(exponent: Array) -> Array:
 def scaled(values: Array, exponent: Array | int = 0) -> Scaled:
     """`values * 2 ** exponent`, with the largest element of each row brought near 1."""
     peak = jnp.abs(values).max(-1, keepdims=True)
-    shift = jnp.minimum(jnp.frexp(peak)[1], 126)
+    # What `jnp.frexp` gives, in far fewer operations to compile.
+    shift = jnp.where(jnp.isfinite(peak), jnp.minimum((lax.bitcast_convert_type(peak, jnp.int32) >> 23) - 126, 126), 0)
     return Scaled(values * _power_of_two(-shift), jnp.where(peak == 0, _ZERO, exponent + shift))
 
 
-def add(*terms: Scaled) -> Scaled:
-    """The sum."""
-    terms = tuple(scaled(*term) for term in terms)
-    top = jnp.stack([term.exponent for term in terms]).max(0)
-    return scaled(jnp.stack([values * _power_of_two(exponent - top) for values, exponent in terms]).sum(0), top)
+def zeros(shape: tuple[int, ...]) -> Scaled:
+    """Zero vectors."""
+    return Scaled(jnp.zeros(shape, jnp.float32), jnp.full((*shape[:-1], 1), _ZERO, jnp.int32))
+
+
+def add(a: Scaled, b: Scaled) -> Scaled:
+    """The sum of two that `scaled` has made."""
+    top = jnp.maximum(a.exponent, b.exponent)
+    return scaled(a.values * _power_of_two(a.exponent - top) + b.values * _power_of_two(b.exponent - top), top)
 
 
 def norm(x: Scaled) -> Scaled:
@@ -79,7 +84,7 @@ def through(linear: Callable[[Any], Any], given: Any) -> Any:
         return largest_up_to(bottom), map_scaled(lambda old, new: add(old, scaled(new, middle)), total, results)
 
     shapes = jax.eval_shape(linear, map_scaled(lambda x: x.values, given))
-    start = largest_up_to(jnp.int32(-_ZERO)), jax.tree.map(lambda x: scaled(jnp.zeros_like(x)), shapes)
+    start = largest_up_to(jnp.int32(-_ZERO)), jax.tree.map(lambda x: zeros(x.shape), shapes)
     return lax.while_loop(lambda state: state[0] > _ZERO, add_band, start)[1]
 
 

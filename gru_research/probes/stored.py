@@ -18,8 +18,11 @@ _VERSION = 1
 
 def parameters_id(directory: RunDirectory, parameters: str) -> str:
     """Identifies a set of the run's parameters as they are now, and how far it has trained."""
-    steps = directory.checkpoint_steps()
-    return f"{steps[:1]} {directory.checksum(parameters) if steps and parameters != 'initial' else ''}"
+    steps, checksum = directory.checkpoint_steps()[:1], ""
+    # If the newest checkpoint is damaged, an older one is probed. Training sets it aside before it saves again.
+    with contextlib.suppress(UserError, OSError, KeyError):
+        checksum = directory.checksum(parameters) if steps and parameters != "initial" else ""
+    return f"{steps} {checksum}"
 
 
 def save(directory: RunDirectory, suffix: str, findings: dict[str, Any], source: dict[str, Any]) -> None:

@@ -1,7 +1,9 @@
 """Probes runs and keeps what is found: one run, or each of a sweep."""
 
+import collections
 import logging
 import os
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from gru_research.cells.catalogue import load_cells
@@ -10,7 +12,7 @@ from gru_research.core.buckets import as_path
 from gru_research.core.errors import UserError
 from gru_research.core.text import PathLike
 from gru_research.probes import stored
-from gru_research.probes.options import NothingToProbe, ProbeOptions
+from gru_research.probes.options import NothingToProbe, ProbeOptions, file_suffix
 from gru_research.training.directory import PROBES, RunDirectory, find_runs
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 PlotFormat = Literal["png", "pdf", "svg", "none"]
 
 _log = logging.getLogger(__name__)
+_MOST_WAITING = 12
 
 
 class ProbedRun(NamedTuple):
@@ -36,28 +39,33 @@ class ProbedRun(NamedTuple):
     error: str | None = None
 
 
-def probe_and_store(
-    directory: RunDirectory, options: ProbeOptions, plots: PlotFormat, plot_dir: PathLike | None = None
-) -> "RunFindings":
-    """Probes a run, and writes its findings into its folder, and their plots there or in `plot_dir`."""
-    from gru_research.probes.output import save_plots
+def find(directory: RunDirectory, options: ProbeOptions) -> tuple["RunFindings", dict[str, Any]]:
+    """A run's findings, and what they came from."""
     from gru_research.probes.runs import probe_run
 
     # Taken first: if training saves meanwhile, the findings count as stale, and never pass for the newer parameters'.
     source = {"parameters_id": stored.parameters_id(directory, options.parameters), "request_id": options.request_id()}
-    findings, folder = probe_run(directory, options), plot_dir or directory.path / PROBES
+    return probe_run(directory, options), source
+
+
+def store(
+    directory: RunDirectory, findings: "RunFindings", source: dict[str, Any], plots: PlotFormat, plot_dir: PathLike | None
+) -> None:
+    """Writes what `find` gave into the run's folder, and its plots there or in `plot_dir`."""
+    from gru_research.probes.output import save_plots
+
+    folder, suffix = plot_dir or directory.path / PROBES, file_suffix(findings.parameters, findings.changes)
     names = save_plots(findings, folder, plots) if plot_dir and plots != "none" else []
     try:
-        stored.remove_if_stale(directory, options.suffix)
+        stored.remove_if_stale(directory, suffix)
         names = names or (save_plots(findings, folder, plots) if plots != "none" else [])
-        stored.save(directory, options.suffix, findings.to_json(), source | {"plots": names})
+        stored.save(directory, suffix, findings.to_json(), source | {"plots": names})
     except OSError as error:
         # The run may be someone else's, and the findings are the result.
         lost = "No findings were stored" if plot_dir or plots == "none" else "No plots were written, nor findings"
         _log.warning(f"{lost}: {error}." + ("" if plot_dir else " Choose another folder for plots with --plot_dir."))
     else:
         _log.info(f"Wrote {', '.join(names)} in {folder}." if names else f"Stored the findings of {directory}.")
-    return findings
 
 
 def _up_to_date(directory: RunDirectory, options: ProbeOptions, plots: PlotFormat, folder: PathLike) -> Any:
@@ -70,18 +78,18 @@ def _up_to_date(directory: RunDirectory, options: ProbeOptions, plots: PlotForma
     return findings if plots == "none" or (drawn and there) else None
 
 
-def _probe_one(
-    directory: RunDirectory, options: ProbeOptions, plots: PlotFormat, plot_dir: PathLike | None
-) -> ProbedRun:
-    workdir, folder = str(directory), plot_dir and os.path.join(plot_dir, directory.path.name)
-    if not directory.exists():
-        return ProbedRun(workdir, "skipped", error="It never started.")
-    if findings := _up_to_date(directory, options, plots, folder or directory.path / PROBES):
-        return ProbedRun(workdir, "up to date", findings)
+def _outcome(directory: RunDirectory, options: ProbeOptions, plots: PlotFormat, folder: PathLike) -> tuple[ProbedRun, Any]:
+    """What becomes of one run, and what `find` gave if that is still to be stored."""
+    workdir = str(directory)
     try:
-        return ProbedRun(workdir, "probed", probe_and_store(directory, options, plots, folder).to_json())
-    except UserError as error:
-        return ProbedRun(workdir, "skipped" if isinstance(error, NothingToProbe) else "failed", error=str(error))
+        if not directory.exists():
+            raise NothingToProbe("It never started.")
+        if findings := _up_to_date(directory, options, plots, folder):
+            return ProbedRun(workdir, "up to date", findings), None
+        found = find(directory, options)
+        return ProbedRun(workdir, "probed", found[0].to_json()), found
+    except (UserError, OSError) as error:
+        return ProbedRun(workdir, "skipped" if isinstance(error, NothingToProbe) else "failed", error=str(error)), None
 
 
 @checked
@@ -105,5 +113,17 @@ def probe_sweep(
     chosen, runs = ProbeOptions.of(options), find_runs(workdir)
     if cells:
         load_cells(cells)
-    # Runs are listed by cell and width, so those that share programs come together.
-    return [_probe_one(directory, chosen, plots, plot_dir) for directory in runs]
+    # One thread draws while this one compiles. Runs are listed by cell, so those that share programs come together.
+    with ThreadPoolExecutor(1) as drawing:
+        outcomes, writes = [], collections.deque[Future[None]]()
+        for directory in runs:
+            folder = plot_dir and os.path.join(plot_dir, directory.path.name)
+            outcome, found = _outcome(directory, chosen, plots, folder or directory.path / PROBES)
+            outcomes.append(outcome)
+            if found:
+                writes.append(drawing.submit(store, directory, *found, plots, folder))
+            if len(writes) > _MOST_WAITING:
+                writes.popleft().result()
+        for write in writes:
+            write.result()
+    return outcomes

@@ -20,7 +20,7 @@ from gru_research.probes import jaxprs
 from gru_research.recurrence.links import Wiring, directly
 from gru_research.recurrence.step import Inputs, Observer, take_step
 
-_SATURATING, _UNSATURATED = ("tanh", "logistic"), 4.0
+_SATURATING = ("tanh", "logistic")
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["weights"], meta_fields=["cell", "shapes"])
@@ -74,16 +74,13 @@ def flatten(states: Sequence[Array]) -> Float[Array, "B N"]:
     return jnp.concatenate([x.reshape(len(x), -1) for x in states], axis=-1)
 
 
-def advance_unsaturated(transition: Transition, states: States, x: Inputs) -> Sequence[Array]:
-    """`Transition.advance` with every tanh and sigmoid held where neither its value nor its slope rounds to a limit.
-
-    A gradient that is zero here too is zero in exact arithmetic.
-    """
+def limited(limit: Array | float) -> StepFunction:
+    """`Transition.advance`, with the argument of every tanh and sigmoid held within `limit`, and its slope kept."""
 
     def rule(equation: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
         if equation.primitive.name in _SATURATING:
-            fixed = lax.stop_gradient(operands[0])
-            operands = [jnp.clip(fixed, -_UNSATURATED, _UNSATURATED) + (operands[0] - fixed)]
+            x, fixed = operands[0], lax.stop_gradient(operands[0])
+            operands = [jnp.where(jnp.abs(fixed) > limit, jnp.sign(fixed) * limit + (x - fixed), x).astype(x.dtype)]
         return jaxprs.apply(equation, operands)
 
-    return jaxprs.rewritten(Transition.advance, rule)(transition, states, x)
+    return jaxprs.rewritten(Transition.advance, rule)

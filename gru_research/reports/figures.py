@@ -17,7 +17,7 @@ FILE_NAME = re.compile(
 )
 
 
-class Figure(NamedTuple):
+class PlacedChart(NamedTuple):
     """A chart, with its place in the page. Its file is `report.NAME.pdf`."""
 
     section: str
@@ -26,7 +26,7 @@ class Figure(NamedTuple):
     chart: Chart
 
 
-def figures_of(study: Study) -> list[Figure]:
+def figures_of(study: Study) -> list[PlacedChart]:
     """Those for which there are data."""
     found = [*_of_training(study), *_of_probes(study, "Probes")]
     for suffix, title in probe_variants(study).items():
@@ -40,26 +40,26 @@ def probe_variants(study: Study) -> dict[str, str]:
     return {suffix: ", ".join([f"{x['parameters']} parameters", *x["changes"]]) for suffix, x in sorted(found.items())}
 
 
-def _of_training(study: Study) -> Iterator[Figure]:
+def _of_training(study: Study) -> Iterator[PlacedChart]:
     if len(study.runs) > 1:
-        yield Figure("Scores", "scores", "Each seed, and their mean", study.dots())
+        yield PlacedChart("Scores", "scores", "Each seed, and their mean", study.dots())
     for name in dict.fromkeys(("loss", "valid_loss", *(table.score.name for table in study.tables), "gradient_norm")):
-        yield Figure("Learning curves", f"curve_{name}", title_of(name), study.curve(name))
+        yield PlacedChart("Learning curves", f"curve_{name}", title_of(name), study.curve(name))
     for key in dict.fromkeys(key for table in study.tables for key in table.keys):
         if len(records.grouped(study.runs, [key])) > records.MOST_LEVELS:
             score = " or ".join(dict.fromkeys(title_of(table.score.name) for table in study.tables))
-            yield Figure("Scores", f"against_{key}", f"{score} against {key}", study.against(key))
+            yield PlacedChart("Scores", f"against_{key}", f"{score} against {key}", study.against(key))
 
 
-def _of_probes(study: Study, section: str) -> Iterator[Figure]:
+def _of_probes(study: Study, section: str) -> Iterator[PlacedChart]:
     trained = any(run.probed and run.probed["parameters"] != "initial" for run in study.runs)
     gradient = study.gradient(step=0) + study.gradient() if trained else study.gradient()
-    yield Figure(section, "gradient", "The gradient against lag", gradient)
-    yield Figure(section, "gradient_in_training", "The gradient through training", study.gradient_in_training())
-    yield Figure(section, "carry_share", "The carry's share, where a cell has a carry", study.carry_share())
-    yield Figure(section, "half_lives", "Half-lives, less those of 0 and of infinity", study.half_lives())
-    yield Figure(section, "saturation", "Gates under 0.1 or over 0.9", study.dots("saturation"))
-    yield Figure(section, "lyapunov_exponents", "Lyapunov exponents", study.lyapunov_exponents())
+    yield PlacedChart(section, "gradient", "The gradient against lag", gradient)
+    yield PlacedChart(section, "gradient_in_training", "The gradient through training", study.gradient_in_training())
+    yield PlacedChart(section, "carry_share", "The carry's share, where a cell has a carry", study.carry_share())
+    yield PlacedChart(section, "half_lives", "Half-lives, less those of 0 and of infinity", study.half_lives())
+    yield PlacedChart(section, "saturation", "Gates under 0.1 or over 0.9", study.dots("saturation"))
+    yield PlacedChart(section, "lyapunov_exponents", "Lyapunov exponents", study.lyapunov_exponents())
     for name in TITLES if len(study.runs) > 1 else ():
         if name != "longest_half_life":
-            yield Figure(section, f"against_{name}", f"The score against the {title_of(name)}", study.against(name))
+            yield PlacedChart(section, f"against_{name}", f"The score against the {title_of(name)}", study.against(name))

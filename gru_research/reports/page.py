@@ -17,11 +17,11 @@ from gru_research.probes.measures import TITLES
 from gru_research.reports import charts, records
 from gru_research.reports.attention import attention_maps
 from gru_research.reports.comparable import UNUSED
-from gru_research.reports.figures import Figure
+from gru_research.reports.figures import PlacedChart
 from gru_research.reports.labels import number, title_of
 from gru_research.reports.records import Group, Score
 from gru_research.reports.study import Study
-from gru_research.reports.tables import Table
+from gru_research.reports.tables import ScoreTable
 from gru_research.sweeps.plan import describe
 from gru_research.training.directory import PROBES
 
@@ -32,7 +32,7 @@ _MOST_PROBED, _PAGE_BYTES = 10, 4_500_000
 _PICTURES = (("*.png", "png", b"\x89PNG\r\n\x1a\n"), ("*.svg", "svg+xml", b"<?xml"))
 
 
-def page(root: epath.Path, study: Study, drawings: Sequence[tuple[Figure, str]], attention: bool) -> str:
+def page(root: epath.Path, study: Study, drawings: Sequence[tuple[PlacedChart, str]], attention: bool) -> str:
     """The page about the runs in `root`. `drawings` are its figures, each with its `inline_svg`."""
     runs, order = study.runs, [run for table in study.tables for run in table.runs]
     best = order[0] if order else None
@@ -84,12 +84,12 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def _columns(table: Table) -> list[str]:
+def _columns(table: ScoreTable) -> list[str]:
     names = (*records.score_names(table.everything.records, table.score), "loss", *COSTS)
     return [name for name in names if table.everything.values(name)]
 
 
-def _effects(table: Table) -> list[dict[str, Any]]:
+def _effects(table: ScoreTable) -> list[dict[str, Any]]:
     """Those of the keys with few values. With one key, the table itself shows its effect."""
     effects = records.effects(table.everything.records, table.keys) if table.everything.values(table.score.name) else []
     few = [levels for levels in effects if len(levels) <= records.MOST_LEVELS or not _is_numeric(levels)]

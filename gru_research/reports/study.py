@@ -19,7 +19,7 @@ from gru_research.reports.charts import Chart, Panel, Scale, Series
 from gru_research.reports.labels import NAME, short_labels, title_of
 from gru_research.reports.record import Record
 from gru_research.reports.records import Group
-from gru_research.reports.tables import Table
+from gru_research.reports.tables import ScoreTable
 
 # A run's line, from x to y; or None if it has none.
 Line = Mapping[Any, float] | None
@@ -44,7 +44,7 @@ class Study:
     _names: tuple[str, ...] = ()
 
     @functools.cached_property
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[ScoreTable]:
         """One for each task and its data, or for each task if that would give more than nine."""
         keys = [key for key in records.swept_keys(self.runs) if key != "seed" and key != NAME]
         parts = self._parts()
@@ -55,7 +55,7 @@ class Study:
         rows = [records.ranked(records.grouped(part, keys), score) for part, score in zip(parts, scores, strict=True)]
         labels = short_labels([[row.settings for row in each] for each in rows], keys)
         return [
-            Table(title if len(parts) > 1 else "", score, dict(zip(names, groups, strict=True)))
+            ScoreTable(title if len(parts) > 1 else "", score, dict(zip(names, groups, strict=True)))
             for title, score, names, groups in zip(titles, scores, labels, rows, strict=True)
         ]
 
@@ -141,13 +141,13 @@ class Study:
 
     # Charts.
 
-    def _chart(self, panel: Callable[[Table], Panel], heading: str = "") -> Chart:
+    def _chart(self, panel: Callable[[ScoreTable], Panel], heading: str = "") -> Chart:
         panels = [panel(table) for table in self.tables]
         titled = (dataclasses.replace(x, title=": ".join(filter(None, (x.title, heading)))) for x in panels if x.series)
         return Chart(list(titled), self.labels)
 
     @staticmethod
-    def _lines(table: Table, line: Callable[[Record], Line]) -> dict[str, Series]:
+    def _lines(table: ScoreTable, line: Callable[[Record], Line]) -> dict[str, Series]:
         found = {}
         for label, row in table.rows.items():
             lines = [each for run in row.records if (each := line(run))]
@@ -175,7 +175,7 @@ class Study:
     def curve(self, name: str | None = None) -> Chart:
         """A figure of `metrics.jsonl` against the step, by default the score. Unfinished runs count too."""
 
-        def panel(table: Table) -> Panel:
+        def panel(table: ScoreTable) -> Panel:
             key = name or table.score.name
             series = self._lines(table, lambda run: {row["step"]: row[key] for row in run.metrics if key in row})
             scale = _scale(table, key, [each.mean for each in series.values()])
@@ -241,7 +241,7 @@ class Study:
     def dots(self, name: str | None = None) -> Chart:
         """A result or a measure, by default the test score, as a row of seeds for each setting."""
 
-        def panel(table: Table) -> Panel:
+        def panel(table: ScoreTable) -> Panel:
             key = name or [table.score.name, *table.scores][-1]
             labels = [label for label in self.labels if label in table.rows] if self._names else list(table.rows)
             series = {x: Series(np.zeros(0), np.array(y)) for x in labels if (y := table.rows[x].values(key))}
@@ -254,7 +254,7 @@ class Study:
     def against(self, x: str, y: str | None = None) -> Chart:
         """A point for each run. `x` and `y` name results, measures or numeric settings; `y` is by default the score."""
 
-        def panel(table: Table) -> Panel:
+        def panel(table: ScoreTable) -> Panel:
             key, series = y or table.score.name, {}
             for label, row in table.rows.items():
                 pairs = [(run.result(x), run.result(key)) for run in row.records]
@@ -267,13 +267,13 @@ class Study:
         return self._chart(panel)
 
 
-def _scale(table: Table, name: str, values: Sequence[np.ndarray]) -> Scale:
+def _scale(table: ScoreTable, name: str, values: Sequence[np.ndarray]) -> Scale:
     finite = np.concatenate([np.zeros(0), *(x[np.isfinite(x)] for x in values)])
     is_bounded = name in ("carry_share", "saturation") or (table.score.maximise and name in table.scores)
     return "log" if len(finite) and not is_bounded and records.spans_decades(finite.min(), finite.max()) else "linear"
 
 
-def _levels(table: Table, name: str) -> dict[str, float]:
+def _levels(table: ScoreTable, name: str) -> dict[str, float]:
     """What trivial models score, if the task says so and it is the same for every run."""
     metric = name.removeprefix("valid_").removeprefix("test_")
     found = {words: set(table.everything.values(f"{kind}_{metric}")) for kind, words in _BASELINES.items()}

@@ -43,7 +43,7 @@ def difference(values: Sequence[float], others: Sequence[float]) -> Difference:
     return Difference(mean, (mean - margin, mean + margin))
 
 
-class Table(NamedTuple):
+class ScoreTable(NamedTuple):
     """The runs on one task and its data.
 
     Attributes:
