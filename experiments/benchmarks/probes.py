@@ -17,14 +17,22 @@ from experiments.benchmarks.sweeps import wall_seconds
 from gru_research import grid, preset, run_sweep
 from gru_research.training.directory import RunDirectory
 
-SETTINGS = {"data.length": 30, "model.hidden_size": 16, "train.steps": 300, "train.valid_every": 50, "train.log_every": 50}
-SWEEP = grid({"model.cell": ["rnn", "gru", "lstm", "min_gru"], "optimizer.learning_rate": [3e-3, 1e-2], "seed": range(3)})
+SETTINGS = {
+    "data.length": 30,
+    "model.hidden_size": 16,
+    "train.steps": 300,
+    "train.valid_every": 50,
+    "train.log_every": 50,
+}
+SWEEP = grid(
+    {"model.cell": ["rnn", "gru", "lstm", "min_gru"], "optimizer.learning_rate": [3e-3, 1e-2], "seed": range(3)}
+)
 REPORTED = 200
 
 NOTE = (
-    "The runs are of four cells, 16 wide, on adding at length 30. Each command is timed once, start-up included. Each way "
-    "to probe starts with an empty cache of compiled programs, and keeps it. The 200 runs are copies of the 24 under other "
-    "seeds."
+    "The runs are of four cells, 16 wide, on adding at length 30. Each command is timed once, start-up included. "
+    "Each way to probe starts with an empty cache of compiled programs, and keeps it. "
+    "The 200 runs are copies of the 24 under other seeds."
 )
 
 

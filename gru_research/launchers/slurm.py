@@ -160,7 +160,9 @@ def submit(
         for start in range(0, len(jobs), _LONGEST_ARRAY):
             array = jobs[start : start + _LONGEST_ARRAY]
             try:
-                queued = executor.submit_array([_SlurmProcess(encode(job), list(files), pack, probe, size) for job in array])
+                queued = executor.submit_array(
+                    [_SlurmProcess(encode(job), list(files), pack, probe, size) for job in array]
+                )
             except submitit.core.utils.FailedJobError as error:
                 raise UserError(f"Slurm refused the job: {' '.join(str(error).split())}") from error
             ids |= {point.workdir: each.job_id for job, each in zip(array, queued, strict=True) for point in job}

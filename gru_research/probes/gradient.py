@@ -18,7 +18,6 @@ from gru_research.probes.recording import Recording, Trajectory
 from gru_research.probes.scaled import Scaled, add, map_scaled, natural_log, norm, scaled, through, unscaled, zeros
 from gru_research.probes.transition import limited
 
-
 # Within this, neither the value nor the slope of a tanh or a sigmoid rounds to its limit. A gradient that is zero even
 # when their arguments are held there is zero in exact arithmetic.
 _UNSATURATED = 4.0

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax.interpreters import ad, batching
-from jaxtyping import Float
 
 from gru_research.cells.definition import Cell
 from gru_research.core.errors import UserError
@@ -25,15 +24,18 @@ _MOST_CALLS = 128
 
 
 class Operands(NamedTuple):
-    """What a call is given. Time runs in the order of reading, the controls are at full size, and there is a mask."""
+    """What a call is given, or a gradient by that.
+
+    Time runs in the order of reading, the controls are at full size, there is a mask, and `initial` is `[B, N]`.
+    """
 
     transition: Transition
     inputs: Inputs
-    initial: Float[Array, "B N"]
+    initial: Any
 
 
 class Results(NamedTuple):
-    """What a call gives back, or a gradient by that."""
+    """The outputs `[T, B, O]` and the final state `[B, N]` of a call, or a gradient by that."""
 
     outputs: Any
     final: Any
@@ -97,8 +99,7 @@ def _mark(module: str, name: str, cell: Cell, loop: Loop, reverse: bool) -> Unro
 
 
 def _hides_calls(equation: JaxprEqn) -> bool:
-    inner = (each for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
-    return any(each.primitive is _layer or _hides_calls(each) for each in inner)
+    return jaxprs.holds(equation, lambda each: each.primitive is _layer)
 
 
 def _check_count(calls: int) -> None:
@@ -114,28 +115,10 @@ def _opening(equation: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
     name = equation.primitive.name
     if not _hides_calls(equation):
         return jaxprs.apply(equation, operands)
-    if name == "scan":
-        return _unrolled_scan(equation, operands)
-    if name not in ("jit", "remat2"):
+    if name == "cond" or name not in jaxprs.CONTAINERS:
         raise _inside(name.removesuffix("_call"))
-    return jaxprs.evaluate(equation.params["jaxpr"], operands, _opening)
-
-
-def _unrolled_scan(equation: JaxprEqn, operands: list[Array]) -> list[Array]:
-    body, length, reverse = (equation.params[name] for name in ("jaxpr", "length", "reverse"))
-    _check_count(length)
-
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        # Releases of JAX differ in how they store these counts, and agree in the shapes.
-        return sum(variable.aval.ndim == aval.ndim for variable, aval in zip(outer, inner, strict=True))
-
-    whole, carried = unstacked(equation.invars, body.in_avals), unstacked(equation.outvars, body.out_avals)
-    constants, carry, stacked = operands[: whole - carried], operands[whole - carried : whole], operands[whole:]
-    outputs = {}
-    for k in sorted(range(length), reverse=reverse):
-        results = jaxprs.evaluate(body, [*constants, *carry, *(x[k] for x in stacked)], _opening)
-        carry, outputs[k] = results[:carried], results[carried:]
-    return [*carry, *map(jnp.stack, zip(*(outputs[k] for k in range(length)), strict=True))]
+    _check_count(equation.params.get("length", 1))
+    return jaxprs.open_up(equation, operands, _opening)
 
 
 class Graph:

@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-from jax import Array
-from jax.extend.core import JaxprEqn, Literal
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+CONTAINERS = ("jit", "remat2", "scan", "cond")
 
 # Given an equation and its operands, returns its results.
 Rule = Callable[[JaxprEqn, list[Array]], Sequence[Array]]
@@ -37,12 +40,59 @@ def evaluate(closed: Any, arguments: Sequence[Array], rule: Rule) -> list[Array]
     return read(jaxpr.outvars, known)
 
 
+def holds(equation: JaxprEqn, wanted: Callable[[JaxprEqn], bool]) -> bool:
+    """Whether there is such an equation inside this one, at any depth."""
+    inner = (each for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
+    return any(wanted(each) or holds(each, wanted) for each in inner)
+
+
+def open_up(equation: JaxprEqn, operands: list[Array], rule: Rule) -> Sequence[Array]:
+    """Runs what is inside one of the `CONTAINERS` by `rule`: a scan step by step, and every branch of a cond."""
+    if equation.primitive.name == "scan":
+        return _unrolled_scan(equation, operands, rule)
+    if equation.primitive.name == "cond":
+        branches = (evaluate(branch, operands[1:], rule) for branch in equation.params["branches"])
+        return [lax.select_n(operands[0], *cases) for cases in zip(*branches, strict=True)]
+    return evaluate(equation.params["jaxpr"], operands, rule)
+
+
+def _unrolled_scan(equation: JaxprEqn, operands: list[Array], rule: Rule) -> list[Array]:
+    body, length, reverse = (equation.params[name] for name in ("jaxpr", "length", "reverse"))
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        # Releases of JAX differ in how they store these counts, and agree in the shapes.
+        return sum(variable.aval.ndim == aval.ndim for variable, aval in zip(outer, inner, strict=True))
+
+    whole, carried = unstacked(equation.invars, body.in_avals), unstacked(equation.outvars, body.out_avals)
+    constants, carry, stacked = operands[: whole - carried], operands[whole - carried : whole], operands[whole:]
+    outputs = {}
+    for k in sorted(range(length), reverse=reverse):
+        results = evaluate(body, [*constants, *carry, *(x[k] for x in stacked)], rule)
+        carry, outputs[k] = results[:carried], results[carried:]
+    return [*carry, *map(jnp.stack, zip(*(outputs[k] for k in range(length)), strict=True))]
+
+
+def _opening(rule: Rule) -> Rule:
+    def opening(equation: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
+        is_container = equation.primitive.name in CONTAINERS
+        return open_up(equation, operands, opening) if is_container else rule(equation, operands)
+
+    return opening
+
+
+def _has_control_flow(equation: JaxprEqn) -> bool:
+    return equation.primitive.name in ("scan", "cond") or holds(equation, _has_control_flow)
+
+
 def rewritten(function: Callable[..., Sequence[Array]], rule: Rule) -> Callable[..., list[Array]]:
-    """`function`, with each primitive applied by `rule`, inside jitted helpers too."""
+    """`function`, with each primitive applied by `rule`, inside its `CONTAINERS` too."""
 
-    def inlining(equation: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
-        if equation.primitive.name == "jit":
-            return evaluate(equation.params["jaxpr"], operands, inlining)
-        return rule(equation, operands)
+    def applied(*arguments: Any) -> list[Array]:
+        closed, leaves = jax.make_jaxpr(function)(*arguments), jax.tree.leaves(arguments)
+        if any(map(_has_control_flow, closed.jaxpr.eqns)):
+            # Traced again, so that the rule also sees the slicing and selecting that opening them adds.
+            nested = closed
+            closed = jax.make_jaxpr(lambda *leaves: evaluate(nested, leaves, _opening(apply)))(*leaves)
+        return evaluate(closed, leaves, _opening(rule))
 
-    return lambda *arguments: evaluate(jax.make_jaxpr(function)(*arguments), jax.tree.leaves(arguments), inlining)
+    return applied

@@ -12,7 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from gru_research.core import fingerprints
 from gru_research.models.blueprint import Params
-from gru_research.models.recurrent import recurrent_modules
+from gru_research.models.recurrent import Recurrent, recurrent_modules
 from gru_research.probes.curves import Curve, Snapshot
 from gru_research.probes.gradient import gradient_by_lag
 from gru_research.probes.graph import Graph, mark_layer, trace
@@ -57,6 +57,10 @@ def _first_seen(shared: _Shared) -> Any:
     return shared.value
 
 
+def _taps(module: Recurrent) -> set[str]:
+    return {*module.cell.layout.taps, *module.cell.layout.nested_taps}
+
+
 class ProbedModel:
     """A task's model with a batch to probe it on.
 
@@ -87,11 +91,13 @@ class ProbedModel:
         _, outcome = objective(self.task, model, batch, carry, noise, hyperparameters)
         return outcome.sums["loss"], outcome.sums["weight"]
 
-    def _operate_on(self, modules: Sequence[Any]) -> None:
+    def _operate_on(self, modules: Sequence[Recurrent]) -> None:
         """Modules may have different cells. A tap is changed in those that have it; one that none has is refused."""
-        known = {tap for module in modules for tap in module.cell.layout.taps}
+        if not self._clamp and not self._cuts:
+            return
+        known = {tap for module in modules for tap in _taps(module)}
         for module in modules:
-            foreign = known - set(module.cell.layout.taps)
+            foreign = known - _taps(module)
             clamps = {tap: value for tap, value in self._clamp.items() if tap not in foreign}
             module.cell = module.cell.clamp(**clamps).cut(*(tap for tap in self._cuts if tap not in foreign))
 

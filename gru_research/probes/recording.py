@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Float
 
 from gru_research.core.arguments import checked, describe
@@ -116,9 +117,11 @@ def _unroll(operands: Operands, reverse: bool) -> tuple[Trajectory, Results]:
     rows = len(initial)
 
     def step(state: Array, x: Any) -> tuple[Array, Any]:
-        taps = collections.OrderedDict[str, Array]()
+        taps, level = collections.OrderedDict[str, Array](), get_opaque_trace_state()
 
         def observe(name: str, value: Array, is_gate: bool) -> Array:
+            if get_opaque_trace_state() != level:  # No value can leave a loop of the cell's own.
+                return value
             # A tap may hold one value for all rows, as a learned leak does.
             by_row = value.reshape(rows if value.shape[:1] == (rows,) else 1, -1)
             taps[name] = jnp.broadcast_to(by_row, (rows, by_row.shape[1])).astype(jnp.float32)

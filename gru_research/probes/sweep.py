@@ -49,7 +49,11 @@ def find(directory: RunDirectory, options: ProbeOptions) -> tuple["RunFindings",
 
 
 def store(
-    directory: RunDirectory, findings: "RunFindings", source: dict[str, Any], plots: PlotFormat, plot_dir: PathLike | None
+    directory: RunDirectory,
+    findings: "RunFindings",
+    source: dict[str, Any],
+    plots: PlotFormat,
+    plot_dir: PathLike | None,
 ) -> None:
     """Writes what `find` gave into the run's folder, and its plots there or in `plot_dir`."""
     from gru_research.probes.output import save_plots
@@ -78,7 +82,9 @@ def _up_to_date(directory: RunDirectory, options: ProbeOptions, plots: PlotForma
     return findings if plots == "none" or (drawn and there) else None
 
 
-def _outcome(directory: RunDirectory, options: ProbeOptions, plots: PlotFormat, folder: PathLike) -> tuple[ProbedRun, Any]:
+def _outcome(
+    directory: RunDirectory, options: ProbeOptions, plots: PlotFormat, folder: PathLike
+) -> tuple[ProbedRun, Any]:
     """What becomes of one run, and what `find` gave if that is still to be stored."""
     workdir = str(directory)
     try:
@@ -121,7 +127,7 @@ def probe_sweep(
             outcome, found = _outcome(directory, chosen, plots, folder or directory.path / PROBES)
             outcomes.append(outcome)
             if found:
-                writes.append(drawing.submit(store, directory, *found, plots, folder))
+                writes.append(drawing.submit(store, directory, found[0], found[1], plots, folder))
             if len(writes) > _MOST_WAITING:
                 writes.popleft().result()
         for write in writes:

@@ -62,4 +62,6 @@ def _of_probes(study: Study, section: str) -> Iterator[PlacedChart]:
     yield PlacedChart(section, "lyapunov_exponents", "Lyapunov exponents", study.lyapunov_exponents())
     for name in TITLES if len(study.runs) > 1 else ():
         if name != "longest_half_life":
-            yield PlacedChart(section, f"against_{name}", f"The score against the {title_of(name)}", study.against(name))
+            yield PlacedChart(
+                section, f"against_{name}", f"The score against the {title_of(name)}", study.against(name)
+            )

@@ -56,18 +56,26 @@ def test_a_delta_rule_has_the_same_figures_in_any_spelling_and_they_are_those_of
     np.testing.assert_allclose(found.half_life, np.tile(30 / -np.log2(np.linalg.norm(product, axis=0)), 2), rtol=1e-3)
 
 
-def with_matrix(product):
-    def probed_leaky(g, h):
-        (x,) = g.input("h")
-        return h / 2 + jnp.tanh(x + product(h, g.param("u", (g.width, g.width), 0.0)))
-
-    return gr.cell(probed_leaky)
+def probed_summed(g, h):
+    u = g.param("u", (g.width, g.width), 0.0)
+    return h / 2 + jnp.tanh(g.input("h") + (h[:, :, None] * u[None]).sum(1))
 
 
-@pytest.mark.parametrize("product", [jnp.matmul, lambda h, u: (h[:, :, None] * u[None]).sum(1)], ids=["matmul", "sum"])
-def test_a_learned_matrix_is_off_the_carry_however_it_is_applied(random_params, product):
-    cell = with_matrix(product)
-    np.testing.assert_allclose(gr.probe_cell(cell, random_params(cell), INPUTS, **QUICK).half_life, 1, rtol=1e-5)
+def probed_looped(g, h):
+    (x,) = g.input("h")
+
+    def refine(k, h):
+        return jax.lax.cond(k > 0, lambda: h / 2, lambda: h) + g.gate("inner", x + g.recur(h, "h")[0], jnp.tanh)
+
+    return jax.lax.fori_loop(0, 2, refine, h)
+
+
+@pytest.mark.parametrize("function", [probed_summed, probed_looped])
+def test_a_learned_matrix_is_off_the_carry_however_it_is_applied(random_params, function):
+    cell = gr.cell(function)
+    found = gr.probe_cell(cell, random_params(cell), INPUTS, **QUICK)
+    np.testing.assert_allclose(found.half_life, 1, rtol=1e-5)
+    np.testing.assert_allclose(found.gradient.carry.norm, 0.5 ** np.arange(30), rtol=1e-5)
 
 
 def test_the_infinite_start_of_a_stabiliser_is_no_forgetting(random_params):
