@@ -22,11 +22,13 @@ CELLS = (
     *("gru", "lstm", "indrnn", "janet", "cornn", "lem", "multiplicative_lstm", "mogrifier_lstm", "projected_lstm"),
     *("on_lstm", "slstm", "sru", "min_gru", "rg_lru", "lru", "mlstm", "deltanet"),
 )
+# One layer of attention cannot look up what followed a key.
+TRANSFORMER = {"model.block": "transformer", "model.layers": 2, "model.block_options.context": 64}
 MODELS: dict[str, dict[str, Any]] = {
     **{cell: {"model.cell": cell} for cell in CELLS},
     "deltanet, most_beta=2": {"model.cell": "deltanet", "model.cell_options.most_beta": 2},
-    # One layer of attention cannot look up what followed a key.
-    "transformer": {"model.block": "transformer", "model.layers": 2, "model.block_options.context": 64},
+    "transformer": TRANSFORMER,
+    "transformer, heads=1": TRANSFORMER | {"model.block_options.heads": 1},
 }
 GATED = {"model.block": "gated"}
 LONGER = {"data.length": 500, "data.options.shortest": 41}
