@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from gru_research.cells.state import States
-from gru_research.probes import jaxprs
+from gru_research.core import jaxprs
 from gru_research.probes.transition import StepFunction, Transition, flatten
 from gru_research.recurrence.links import Wiring
 from gru_research.recurrence.step import Controls, Inputs

@@ -15,8 +15,8 @@ from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax.interpreters import ad, batching
 
 from gru_research.cells.definition import Cell
+from gru_research.core import jaxprs
 from gru_research.core.errors import UserError
-from gru_research.probes import jaxprs
 from gru_research.probes.transition import Transition, flatten
 from gru_research.recurrence.step import Inputs, Loop, Unrolled
 

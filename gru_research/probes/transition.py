@@ -15,8 +15,8 @@ from jaxtyping import Float
 from gru_research.cells.definition import Cell
 from gru_research.cells.gates import Gates
 from gru_research.cells.state import States
+from gru_research.core import jaxprs
 from gru_research.models.decoder_probing import TwoCells
-from gru_research.probes import jaxprs
 from gru_research.recurrence.links import Wiring, directly
 from gru_research.recurrence.step import Inputs, Observer, take_step
 

@@ -1,7 +1,6 @@
 """`check_cell`: holds a cell to its own definition, on every backend at hand."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from gru_research.core.arguments import Size, checked
 from gru_research.core.errors import UserError
 from gru_research.core.noise import NO_DROPOUT
 from gru_research.recurrence import backends, no_gradient
-from gru_research.recurrence.derivative import cuts_in_control_flow, derivative_errors
+from gru_research.recurrence.derivative import derivative_errors
 from gru_research.recurrence.identity import pinned
 from gru_research.recurrence.links import plain_product
 from gru_research.recurrence.preparation import prepare, start_states
@@ -30,8 +29,6 @@ _LENGTHS = np.array([6, 3, 0, 1, 5])
 _MASK = np.arange(_STEPS)[:, None] < _LENGTHS[None]
 _RESETS = np.arange(_STEPS)[:, None] == np.array([2, -1, -1, -1, 3])[None]
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 2e-2}
-
-_log = logging.getLogger(__name__)
 
 
 class CellFault(UserError):
@@ -155,9 +152,7 @@ def _make_case(cell: Cell) -> _Case:
     return _Case(params, jnp.asarray(inputs[_WARM_UP:]), reached(params, inputs[:_WARM_UP]))
 
 
-def _check_derivative(cell: Cell, case: _Case) -> str | None:
-    """Raises for a wrong derivative. Returns why it cannot tell, if it cannot."""
-
+def _check_derivative(cell: Cell, case: _Case) -> None:
     def one_step(named: Any) -> States:
         params, inputs, initial = case.with_arrays(named)
         # Each state meets the input of every step.
@@ -166,14 +161,11 @@ def _check_derivative(cell: Cell, case: _Case) -> str | None:
 
     errors = derivative_errors(one_step, case.by_name())
     name = max(errors, key=errors.__getitem__)
-    if errors[name] <= _TOLERANCE["float32"]:
-        return None
-    if cuts_in_control_flow(jax.make_jaxpr(one_step)(case.by_name()).jaxpr):
-        return "the gradient is not the derivative, which a stop_gradient inside a loop or a branch may explain"
-    raise CellFault(
-        f"Cell {cell.name!r}: its gradient by {name} is not the derivative of its values "
-        f"(relative error {errors[name]:.2g}). If that is meant, pass exact_derivative=False."
-    )
+    if errors[name] > _TOLERANCE["float32"]:
+        raise CellFault(
+            f"Cell {cell.name!r}: its gradient by {name} is not the derivative of its values "
+            f"(relative error {errors[name]:.2g}). If that is meant, pass exact_derivative=False."
+        )
 
 
 @checked
@@ -217,9 +209,8 @@ def check_cell(
         real, expected = _MASK[0], wanted["output going forward"][0]
         _compare(cell, "a single step is not the first of a sequence", np.asarray(first)[real], expected[real], 1e-3)
 
-        if not exact_derivative:
+        if exact_derivative:
+            _check_derivative(cell, case)
+        else:
             report.skipped["derivative"] = "exact_derivative is False"
-        elif doubt := _check_derivative(cell, case):
-            report.skipped["derivative"] = doubt
-            _log.warning("Cell %r: skipped the check of its derivative, since %s.", cell.name, doubt)
     return report

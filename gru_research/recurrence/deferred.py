@@ -7,7 +7,7 @@ operand can be deferred in this way, attention over an encoder's states included
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +100,118 @@ def _for_backward_step(weight: Any, operands: Array | None) -> Callable[[], Any]
     return lambda: transposed.T
 
 
+class _Scan(NamedTuple):
+    """The arguments of `deferred_scan` that are known while tracing."""
+
+    step: Step
+    operations: Mapping[str, Operation]
+    sums: Sums
+    reverse: bool
+    remat: bool
+
+    def operate(self, operands: Mapping[str, Array], weights: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self.operations[name](weights[name], x) for name, x in operands.items()}
+
+
+class _Residuals(NamedTuple):
+    """What the forward pass keeps. All but the first two have a time axis.
+
+    Attributes:
+        inputs: As given, but each of the `sums` stands in place of its input.
+        carries: The carry before each step.
+        operands: Those of each operation.
+        results: Those of each operation, less what is in a sum. None are kept under `remat`.
+    """
+
+    weights: Any
+    constants: Any
+    inputs: list[Array]
+    controls: Any
+    carries: Any
+    operands: dict[str, Array]
+    results: dict[str, Any]
+
+
+def _forward(scan: _Scan, weights: Any, constants: Any, carry: Any, xs: Any) -> tuple[Any, _Residuals]:
+    inputs, controls = xs
+    # An operand that is part of the carry is stored once, and known by its place there.
+    places: dict[str, int] = {}
+
+    def body(carry: Any, x: Any) -> tuple[Any, Any]:
+        summands, (others, controls) = x
+        operands: dict[str, Array | None] = {}
+        results: dict[str, Any] = {}
+
+        def apply(name: str, operand: Array) -> Any:
+            assert name not in results, f"{name} is applied twice in a step"
+            places.update((name, k) for k, leaf in enumerate(tree.leaves(carry)) if leaf is operand)
+            operands[name] = None if name in places else operand
+            results[name] = scan.operations[name](weights[name], operand)
+            return results[name]
+
+        new, y = scan.step(apply, constants, carry, (_in_order(summands | others), controls))
+        summed = {i: summands[i] + results[name][k] for (name, k), i in scan.sums.items()}
+        kept = {} if scan.remat else _replaced(results, scan.sums, lambda _: None)
+        return new, (summed, (y, carry, operands, kept))
+
+    others = dict(enumerate(inputs))
+    summands = {i: others.pop(i) for i in scan.sums.values()}
+    carry, (summed, stacked) = _recycling_scan(body, carry, (summands, (others, controls)), scan.reverse)
+    ys, carries, operands, results = stacked
+    operands |= {name: tree.leaves(carries)[k] for name, k in places.items()}
+    return (carry, ys), _Residuals(weights, constants, _in_order(summed | others), controls, carries, operands, results)
+
+
+def _step_again(scan: _Scan, weights: Mapping[str, Any], constants: Any, carry: Any, x: Any, markers: Any) -> Any:
+    """The step on its kept results. The gradient by `markers` is that by the result of each operation."""
+    inputs, _ = x
+
+    def apply(name: str, operand: Array) -> Any:
+        # Without `remat` only its cotangent is used, which takes the gradient on to the operand.
+        computed = scan.operations[name](weights[name](), operand)
+        kept = {name: computed if scan.remat else markers[name]}
+        # The input already holds the sum.
+        value = _replaced(kept, scan.sums, lambda i: jnp.zeros_like(inputs[i]))[name]
+        return tree.map(_marked, value, computed, markers[name])
+
+    return scan.step(apply, constants, carry, x)
+
+
+def _backward(scan: _Scan, saved: _Residuals, cotangent: Any) -> tuple[Any, ...]:
+    d_last_carry, d_ys = cotangent
+    operands = {} if scan.remat else saved.operands
+    weights = {name: _for_backward_step(x, operands.get(name)) for name, x in saved.weights.items()}
+
+    def body(totals: tuple[Any, Any], x: Any) -> tuple[Any, Any]:
+        d_constants, d_carry = totals
+        (inputs, results), (controls, carry, d_y) = x
+        markers = results
+        if scan.remat:
+            # This gives each marker its type, sharding included, and is never computed.
+            markers = scan.operate(tree.map(lambda x: x[0], saved.operands), saved.weights)
+        markers = _replaced(markers, scan.sums, inputs.__getitem__)
+
+        step = functools.partial(_step_again, scan, weights)
+        _, pull_back = jax.vjp(step, saved.constants, carry, (inputs, controls), markers)
+        d_step_constants, d_carry, (d_inputs, d_controls), d_results = _floats(pull_back((d_carry, d_y)))
+        d_constants = tree.map(jnp.add, d_constants, d_step_constants)
+
+        # The gradient by a summed result is that by its input. That by a kept one takes the result's place in memory.
+        d_results = _replaced(d_results, scan.sums, lambda _: None)
+        d_kept = {name: d_results.pop(name) for name in results}
+        return (d_constants, d_carry), ((d_inputs, d_kept), (d_controls, d_results))
+
+    start = tree.map(jnp.zeros_like, _floats(saved.constants)), d_last_carry
+    recycled, others = (saved.inputs, saved.results), (saved.controls, saved.carries, d_ys)
+    (d_constants, d_carry), stacked = _recycling_scan(body, start, (recycled, others), not scan.reverse)
+    (d_inputs, d_kept), (d_controls, d_not_kept) = stacked
+
+    d_results = _replaced(d_kept | d_not_kept, scan.sums, d_inputs.__getitem__)
+    _, pull_back = jax.vjp(functools.partial(scan.operate, saved.operands), saved.weights)
+    (d_weights,) = pull_back(d_results)
+    return d_weights, d_constants, d_carry, (d_inputs, d_controls)
+
+
 def deferred_scan(
     step: Step,
     operations: Mapping[str, Operation],
@@ -128,67 +240,12 @@ def deferred_scan(
         reverse: Whether to run from the last step to the first.
         remat: Whether the backward pass computes the operations again. Gates are always computed again.
     """
+    scan = _Scan(step, operations, sums, reverse, remat)
 
-    def forward(sums: Sums, weights: Any, constants: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
-        # An operand that is part of the carry is stored once.
-        places: dict[str, int] = {}
+    @jax.custom_vjp
+    def run(*arguments: Any) -> tuple[Any, Any]:
+        # With no gradient to come, no sum is worth keeping.
+        return _forward(scan._replace(sums={}), *arguments)[0]
 
-        def body(carry: Any, x: Any) -> tuple[Any, Any]:
-            (summed, (others, controls)), operands, results = x, {}, {}
-
-            def apply(name: str, operand: Array) -> Any:
-                assert name not in results, f"{name} is applied twice in a step"
-                places.update((name, k) for k, leaf in enumerate(tree.leaves(carry)) if leaf is operand)
-                operands[name] = None if name in places else operand
-                results[name] = operations[name](weights[name], operand)
-                return results[name]
-
-            new, y = step(apply, constants, carry, (_in_order(summed | others), controls))
-            summed = {i: summed[i] + results[name][k] for (name, k), i in sums.items()}
-            return new, (summed, (y, carry, operands, {} if remat else _replaced(results, sums, lambda _: None)))
-
-        others = dict(enumerate(xs[0]))
-        over = ({i: others.pop(i) for i in sums.values()}, (others, xs[1]))
-        carry, (summed, (ys, carries, operands, results)) = _recycling_scan(body, carry, over, reverse)
-        operands |= {name: tree.leaves(carries)[k] for name, k in places.items()}
-        return (carry, ys), (weights, constants, (_in_order(summed | others), xs[1]), carries, operands, results)
-
-    def backward(saved: Any, cotangent: Any) -> tuple[Any, ...]:
-        weights, constants, (inputs, controls), carries, operands, results = saved
-
-        def operate(operands: dict[str, Array], weights: Any) -> dict[str, Any]:
-            return {name: operations[name](weights[name], x) for name, x in operands.items()}
-
-        in_loop = {name: _for_backward_step(x, None if remat else operands.get(name)) for name, x in weights.items()}
-
-        def again(constants: Any, carry: Any, x: Any, markers: dict[str, Any]) -> tuple[Any, Any]:
-            def apply(name: str, operand: Array) -> Any:
-                computed = operations[name](in_loop[name](), operand)
-                values = {name: computed if remat else markers[name]}
-                # The input already holds the sum.
-                value = _replaced(values, sums, lambda i: jnp.zeros_like(x[0][i]))[name]
-                return tree.map(_marked, value, computed, markers[name])
-
-            return step(apply, constants, carry, x)
-
-        def body(totals: tuple[Any, Any], x: Any) -> tuple[Any, Any]:
-            (d_constants, d_carry), ((inputs, results), (controls, carry, d_y)) = totals, x
-            # With no results kept, this gives each marker its type, sharding included, and is never computed.
-            markers = operate(tree.map(lambda x: x[0], operands), weights) if remat else results
-            markers = _replaced(markers, sums, inputs.__getitem__)
-            pull_back = jax.vjp(again, constants, carry, (inputs, controls), markers)[1]
-            d_step, d_carry, (d_inputs, d_controls), d_results = _floats(pull_back((d_carry, d_y)))
-            d_results = _replaced(d_results, sums, lambda _: None)
-            d_kept = {name: d_results.pop(name) for name in results}
-            return (tree.map(jnp.add, d_constants, d_step), d_carry), ((d_inputs, d_kept), (d_controls, d_results))
-
-        start = (tree.map(jnp.zeros_like, _floats(constants)), cotangent[0])
-        over = ((inputs, results), (controls, carries, cotangent[1]))
-        totals, ((d_inputs, d_kept), (d_controls, d_others)) = _recycling_scan(body, start, over, not reverse)
-        d_results = _replaced(d_kept | d_others, sums, d_inputs.__getitem__)
-        (d_weights,) = jax.vjp(functools.partial(operate, operands), weights)[1](d_results)
-        return d_weights, *totals, (d_inputs, d_controls)
-
-    run: Any = jax.custom_vjp(lambda *arguments: forward({}, *arguments)[0])
-    run.defvjp(functools.partial(forward, sums), backward)
+    run.defvjp(functools.partial(_forward, scan), functools.partial(_backward, scan))
     return run(dict(weights), constants, carry, xs)

@@ -11,47 +11,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn
+
+from gru_research.core import jaxprs
 
 # A long step survives float32 arithmetic inside the function, and a short one a kink nearby. One has to agree.
 _STEPS = (1e-5, 1e-7, 1e-3)
-_CALLS = ("jit", "closed_call", "checkpoint", "remat2")
-_CONTROL_FLOW = ("scan", "while", "cond")
 
 Arrays = Mapping[str, Any]
 
 
-def _evaluate(function: Any, arguments: Sequence[Array], stop: Callable[[Array], Array]) -> list[Array]:
-    """Runs a jaxpr, with `stop` in place of each `stop_gradient`."""
-    jaxpr = getattr(function, "jaxpr", function)
-    known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*getattr(function, "consts", ()), *arguments), strict=True))
+def _with_stops(function: Callable[[Arrays], Sequence[Array]], stop: Callable[[Array], Array]) -> Callable[..., Any]:
+    """`function`, with `stop` in place of each `stop_gradient`."""
 
-    def read(atoms: Sequence[Any]) -> list[Array]:
-        return [atom.val if isinstance(atom, Literal) else known[atom] for atom in atoms]
+    def rule(equation: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
+        return [stop(*operands)] if equation.primitive.name == "stop_gradient" else jaxprs.apply(equation, operands)
 
-    for equation in jaxpr.eqns:
-        primitive, operands = equation.primitive, read(equation.invars)
-        if primitive.name == "stop_gradient":
-            results = [stop(*operands)]
-        elif primitive.name in _CALLS:
-            results = _evaluate(equation.params.get("jaxpr") or equation.params["call_jaxpr"], operands, stop)
-        else:
-            results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-            results = results if primitive.multiple_results else [results]
-        known.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
-
-
-def cuts_in_control_flow(jaxpr: Any, inside: bool = False) -> bool:
-    """Whether there is a `stop_gradient` in a loop or a branch, where it cannot be held constant."""
-    return any(
-        (inside and equation.primitive.name == "stop_gradient")
-        or any(
-            cuts_in_control_flow(inner, inside or equation.primitive.name in _CONTROL_FLOW)
-            for inner in jaxprs_in_params(equation.params)
-        )
-        for equation in jaxpr.eqns
-    )
+    return jaxprs.rewritten(function, rule)
 
 
 def derivative_errors(function: Callable[[Arrays], Any], point: Arrays) -> dict[str, float]:
@@ -60,8 +36,7 @@ def derivative_errors(function: Callable[[Arrays], Any], point: Arrays) -> dict[
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
         # A step off the point, which may lie on a kink: a ReLU's state is often exactly 0.
         point = {name: np.asarray(x, np.float64) + 1e-4 * rng.random(np.shape(x)) for name, x in point.items()}
-        traced = jax.make_jaxpr(function)(point)
-        cotangents = [rng.normal(size=x.shape) for x in traced.out_avals]
+        cotangents = [rng.normal(size=x.shape) for x in jax.tree.leaves(jax.eval_shape(function, point))]
 
         def total(results: Sequence[Array]) -> Array:
             return jnp.stack([jnp.vdot(*pair) for pair in zip(results, cotangents, strict=True)]).sum()
@@ -74,8 +49,8 @@ def derivative_errors(function: Callable[[Arrays], Any], point: Arrays) -> dict[
                 constants.append(x)
                 return x
 
-            _evaluate(traced, jax.tree.leaves(point), record)
-            return total(_evaluate(traced, jax.tree.leaves(moved), lambda _: constants.pop(0)))
+            _with_stops(function, record)(jax.tree.map(jnp.asarray, point))
+            return total(_with_stops(function, lambda _: constants.pop(0))(moved))
 
         gradient = jax.device_get(jax.jit(jax.grad(lambda x: total(jax.tree.leaves(function(x)))))(point))
         rounding = 1e-5 * max(float(np.linalg.norm(x)) for x in gradient.values()) + 1e-6

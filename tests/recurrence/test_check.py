@@ -50,6 +50,7 @@ def test_a_cell_is_checked_only_at_states_that_it_can_reach_and_is_told_what_was
     [
         (lambda x: x * lax.stop_gradient(x), True),
         (lambda x: x + jax.jit(lax.stop_gradient)(jnp.round(x) - x), True),
+        (lambda x: lax.fori_loop(0, 2, lambda _, x: x * lax.stop_gradient(x), x), True),
         (lambda x: jax.nn.relu(x) + jax.nn.log_softmax(x), True),
         (lambda x: jnp.tanh(x.astype(jnp.float32)), True),
         (lambda x: mistaken(x) * lax.stop_gradient(x), False),
