@@ -30,6 +30,8 @@ MODELS: dict[str, dict[str, Any]] = {
     "transformer": TRANSFORMER,
     "transformer, heads=1": TRANSFORMER | {"model.block_options.heads": 1},
 }
+# Alone on two inputs, a cell without recurrent matrices would need hundreds of units to reach its parameters.
+WIDEST = 80
 GATED = {"model.block": "gated"}
 LONGER = {"data.length": 500, "data.options.shortest": 41}
 
@@ -83,6 +85,7 @@ def get_sweep() -> list[dict[str, Any]]:
     sweep = []
     for settings, parameters, seeds in columns().values():
         models = gr.matched(get_config(), [settings | model for model in MODELS.values()], parameters)
+        models = [model | {"model.hidden_size": min(model["model.hidden_size"], WIDEST)} for model in models]
         sweep += gr.product(models, gr.grid({"seed": seeds}))
     return sweep
 

@@ -17,6 +17,7 @@ from gru_research.core import cluster, fingerprints
 from gru_research.core.arguments import checked
 from gru_research.core.errors import UserError
 from gru_research.core.mesh import place
+from gru_research.core.numerics import platform
 from gru_research.core.runtime import explaining_memory
 from gru_research.core.text import PathLike
 from gru_research.training import diagnosis
@@ -148,6 +149,9 @@ class _Loop:
             program, seconds = self.update.compile(self.state, [buffer, *self._upcoming], self.hyperparameters)
             self.state, self._upcoming = program(self.state, buffer, self.hyperparameters), []
             compiling += seconds
+            # Simulated devices share a few threads. With steps queued, their collectives can take all and deadlock.
+            if platform() == "cpu" and self.blueprint.mesh.size > 1:
+                jax.block_until_ready(self.state)
         self.step += 1
         return compiling
 
