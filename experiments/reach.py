@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from scipy.stats import spearmanr
 
-from gru_research import Config, Study, grid, probe_sweep
+from gru_research import Config, Study, grid, probe_sweep, product
 
-SEEDS, TASKS, LENGTHS = (0, 1), ("adding", "copy", "parity"), (10, 40)
+SEEDS, LENGTHS = (0, 1), {"adding": (10, 40, 160), "copy": (10, 40), "parity": (10, 40)}
 CELLS = (
     *("rnn", "gru", "lstm", "indrnn", "janet", "cornn", "lem", "multiplicative_lstm", "mogrifier_lstm"),
     *("projected_lstm", "on_lstm", "sru", "slstm", "mlstm", "deltanet", "lru", "rg_lru"),
@@ -29,7 +29,8 @@ def get_config() -> Config:
 
 def get_sweep() -> list[dict[str, Any]]:
     """Every cell on every task, at each length."""
-    return grid({"data.length": LENGTHS, "data.task": TASKS, "model.cell": CELLS, "seed": SEEDS})
+    tasks = [{"data.task": task, "data.length": length} for task, lengths in LENGTHS.items() for length in lengths]
+    return product(tasks, grid({"model.cell": CELLS, "seed": SEEDS}))
 
 
 def correlations(study: Study) -> list[dict[str, object]]:
@@ -54,7 +55,7 @@ def main() -> None:
     study = train_arms(get_config(), get_sweep(), probe).probed(parameters="initial").by("data.length", "data.task")
     tables = (
         table(study, heading, {"": cell})
-        for heading, cell in (("Test loss", spread("test_loss", 3)), ("log10 of the gradient left", spread(REACH, 1)))
+        for heading, cell in (("Test loss", spread("test_loss", 4)), ("log10 of the gradient left", spread(REACH, 1)))
     )
     publish(study.against(REACH, "test_loss"), correlations(study), *tables)
 

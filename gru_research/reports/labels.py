@@ -26,9 +26,14 @@ def number(value: float, figures: int = 4) -> str:
     return f"{value:,.0f}" if 10 ** (figures - 1) <= abs(value) < 1e12 else f"{value:.{figures}g}"
 
 
+def short_key(key: str) -> str:
+    """A setting's key less its section."""
+    return key.partition(".")[2] or key
+
+
 def _label(settings: Mapping[str, Any], keys: Sequence[str]) -> str:
     def words(key: str) -> str:
-        return str(settings[key]) if key in _SELF_EXPLAINING else f"{key.partition('.')[2] or key}={settings[key]}"
+        return str(settings[key]) if key in _SELF_EXPLAINING else f"{short_key(key)}={settings[key]}"
 
     used = [key for key in keys if settings.get(key) not in (None, UNUSED)]
     # What is off by default goes without saying: "gru" stands beside "gru, gates.chrono=100".

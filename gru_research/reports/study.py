@@ -49,7 +49,7 @@ class Study:
         keys = [key for key in records.swept_keys(self.runs) if key != "seed" and key != NAME]
         parts = self._parts()
         common = [key for key in keys if all(len({run.settings.get(key) for run in part}) == 1 for part in parts)]
-        (titles,) = short_labels([[part[0].settings for part in parts]], common)
+        (titles,) = short_labels([[part[0].settings for part in parts]], self._table_keys or common)
         keys += [NAME] * bool(self._names)
         scores = list(map(records.main_score, parts))
         rows = [records.ranked(records.grouped(part, keys), score) for part, score in zip(parts, scores, strict=True)]

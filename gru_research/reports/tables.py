@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from scipy.special import stdtrit
 
-from gru_research.reports.labels import number, title_of
+from gru_research.reports.labels import number, short_key, title_of
 from gru_research.reports.records import Group, Score, ranked, swept_keys
 
 CONFIDENCE = 0.95
@@ -89,8 +89,8 @@ class ScoreTable(NamedTuple):
         """A `tabular`, which needs the package booktabs."""
         keys, scores = self.keys, self.scores
         compared = scores[-1:] if len(self.rows) > 1 else []
-        head = [*map(escaped, keys), "seeds", *(escaped(title_of(name)) for name in scores)]
-        head += [f"{'test ' * name.startswith('test_')}difference [95\\% interval]" for name in compared]
+        head = [*(escaped(short_key(key)) for key in keys), "seeds", *(escaped(title_of(name)) for name in scores)]
+        head += ["from the best [95\\%]"] * len(compared)
         lines = [f"\\begin{{tabular}}{{{'l' * len(keys)}{'r' * (len(head) - len(keys))}}}", "\\toprule"]
         if self.title:
             lines.append(f"\\multicolumn{{{len(head)}}}{{l}}{{{escaped(self.title)}}} \\\\")
