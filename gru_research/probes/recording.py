@@ -19,9 +19,13 @@ from gru_research.models.recurrent import Runner
 from gru_research.probes.graph import Graph, Operands, Results, mark_layer, trace
 from gru_research.probes.transition import Transition
 
+_LARGE_INPUT = 100
+
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["transition", "inputs", "before", "taps"], meta_fields=["reverse"]
+    jax.tree_util.register_dataclass,
+    data_fields=["transition", "inputs", "before", "taps", "driven_taps"],
+    meta_fields=["reverse"],
 )
 @dataclasses.dataclass(frozen=True)
 class Trajectory:
@@ -31,6 +35,7 @@ class Trajectory:
         inputs: What each step was given. The mask is never None.
         before: The state before each step.
         taps: Each tap's name, in the cell's order, with its flattened values `[T, B, _]`.
+        driven_taps: Their values at one step with very large inputs, which show whether a tap is bounded.
     """
 
     reverse: bool
@@ -38,6 +43,7 @@ class Trajectory:
     inputs: Any
     before: Float[Array, "T B N"]
     taps: collections.OrderedDict[str, Array]
+    driven_taps: dict[str, Array]
 
     @property
     def real(self) -> np.ndarray:
@@ -107,8 +113,8 @@ class Recording:
         first, *later = chunks = [self.trajectories[number] for number in self.layers[layer]]
         if not later:
             return first
-        joined = jax.tree.map(lambda *x: np.concatenate(x), *((each.inputs, each.before, each.taps) for each in chunks))
-        return Trajectory(first.reverse, first.transition, *joined)
+        by_step = ({name: getattr(each, name) for name in ("inputs", "before", "taps")} for each in chunks)
+        return dataclasses.replace(first, **jax.tree.map(lambda *x: np.concatenate(x), *by_step))
 
 
 @functools.partial(jax.jit, static_argnames="reverse")
@@ -131,7 +137,11 @@ def _unroll(operands: Operands, reverse: bool) -> tuple[Trajectory, Results]:
         return new, (state, jnp.where(x[1].mask, new[:, : transition.output_size], 0), taps)
 
     final, (before, outputs, taps) = lax.scan(step, initial, inputs)
-    return Trajectory(reverse, transition, inputs, before, taps), Results(outputs, final)
+    projected, controls = jax.tree.map(lambda x: x[0], inputs)
+    rng = np.random.default_rng(0)
+    large = [jnp.asarray(_LARGE_INPUT * rng.standard_normal(x.shape, np.float32)) for x in projected]
+    _, (_, _, driven) = step(initial, (large, controls))
+    return Trajectory(reverse, transition, inputs, before, taps, driven), Results(outputs, final)
 
 
 @functools.partial(jax.jit, static_argnames="graph")

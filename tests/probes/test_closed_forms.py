@@ -68,7 +68,9 @@ def probed_tanh(g, h):
 def test_a_slope_lost_to_rounding_is_told_from_one_that_is_zero(random_params, cell, status, norm):
     params = random_params(cell)
     params["bias"]["h"][:] = -200
-    curve = gr.probe_cell(cell, params, INPUTS, exponents=0, jacobian_steps=()).gradient.total
+    found = gr.probe_cell(cell, params, INPUTS, exponents=0, jacobian_steps=())
+    curve = found.gradient.total
+    assert not any(tap.saturated for tap in found.taps.values())  # A dead ReLU is no shut gate.
     assert list(curve.status) == ["ok"] + [status] * 29
     assert curve.norm[-1] == norm
 

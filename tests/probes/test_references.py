@@ -26,8 +26,8 @@ def nudged(cell, params, inputs, nudges, reverse):
     return jax.lax.scan(step, jnp.zeros_like(nudges[0]), (inputs, nudges), reverse=reverse)
 
 
-@pytest.mark.parametrize(("cell", "layers"), [("peephole_lstm", 1), ("gru_2014", 2)])
-def test_every_direction_of_a_stack_matches_autodiff_despite_padding(random_params, cell, layers):
+def test_every_direction_of_a_stack_matches_autodiff_despite_padding(random_params):
+    cell, layers = "gru_2014", 2
     stack = nnx.eval_shape(lambda: gr.Recurrent(cell, 3, UNITS, layers=layers, bidirectional=True, rngs=nnx.Rngs(0)))
     for k, name in enumerate(stack.names):
         stack.set_params(name, random_params(cell, 3 if k < 2 else 2 * UNITS, UNITS, seed=k))

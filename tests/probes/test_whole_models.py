@@ -69,13 +69,8 @@ def norm(x):
     return jax.nn.standardize(x, epsilon=1e-2)
 
 
-def two_blocks(runner, x, first, second):
-    x = x + first(x, runner=runner).outputs
-    return ((x + second(x, runner=runner).outputs)[:, -1] ** 2).sum()
-
-
 def pre_norm(runner, x, first, second):
-    """With a convolution in time, a path through the final state, and one stack that is called twice."""
+    """Two residual blocks, with a convolution in time, a path through a final state, and a stack called twice."""
     outputs, ((final,),) = first(norm(x), runner=runner)
     x = x + outputs + 0.5 * jnp.pad(outputs, [(0, 0), (1, 0), (0, 0)])[:, :-1]
     x = x + jax.nn.gelu(second(norm(x), initial_state=[(jnp.tanh(final),)], runner=runner).outputs)
@@ -90,7 +85,7 @@ def hypernetwork(runner, x, first, second):
     return second(x, runner=runner).outputs[:, -1].sum()
 
 
-@pytest.mark.parametrize("model", [two_blocks, pre_norm, hypernetwork])
+@pytest.mark.parametrize("model", [pre_norm, hypernetwork])
 def test_each_call_has_its_own_gradient_whatever_lies_between(model):
     stacks = stack_of("gru", 0), stack_of("gru", 1)
     (value, flows), (wanted, norms) = probed(model, stacks), by_autodiff(model, stacks)
