@@ -2,9 +2,9 @@
 
 Command:  python experiments/gradient_lag.py --workdir=DIR
 Hardware: one CPU core (AMD EPYC)
-Time:     2.5 CPU-minutes
+Time:     2.7 CPU-minutes
 Result:   at initialisation the gradient fades in all three, fastest in the GRU. After training, 0.3 to 0.5 of it
-          crosses 99 steps in the gated cells, which solve the task, and 1e-9 in the plain RNN, which does not.
+          crosses 99 steps in the gated cells, which solve the task, and 1e-11 in the plain RNN, which does not.
 """
 
 import functools

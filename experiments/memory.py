@@ -2,8 +2,9 @@
 
 Command:  GRU_RESEARCH_DATA=DATA python experiments/memory.py --workdir=DIR
 Hardware: one CPU core (AMD EPYC)
-Time:     that of ptb_small.py, and TIME CPU-minutes more
-Result:   RESULT
+Time:     that of ptb_small.py, and 2 CPU-minutes more
+Result:   in a few units, most of them in the second layer, which the forget gate holds open. The median unit halves
+          its memory in half a word. Holding the forget gate at its mean costs the least perplexity: 152 against 114.
 """
 
 import functools

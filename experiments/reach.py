@@ -2,8 +2,9 @@
 
 Command:  python experiments/reach.py --workdir=DIR
 Hardware: one CPU core (AMD EPYC)
-Time:     TIME CPU-minutes, most of it compiling
-Result:   RESULT
+Time:     22 CPU-minutes, most of it compiling
+Result:   no. Over 17 cells, the rank correlation between reach and a low test loss lies between -0.44 and +0.32 on
+          seven tasks, and none differs from 0 at the 5% level.
 """
 
 from typing import Any
@@ -28,7 +29,7 @@ def get_config() -> Config:
 
 
 def get_sweep() -> list[dict[str, Any]]:
-    """Every cell on every task, at each length."""
+    """Every cell on each task, at each of its lengths."""
     tasks = [{"data.task": task, "data.length": length} for task, lengths in LENGTHS.items() for length in lengths]
     return product(tasks, grid({"model.cell": CELLS, "seed": SEEDS}))
 
