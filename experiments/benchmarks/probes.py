@@ -2,7 +2,7 @@
 
     python -m experiments.benchmarks.probes [FOLDER]
 
-Writes docs/results/probes-DEVICE.md, in about 4 minutes on 2 CPU cores. The 24 runs are trained in FOLDER, if they are
+Writes docs/results/probes-DEVICE.md, in about 3 minutes on 2 CPU cores. The 24 runs are trained in FOLDER, if they are
 not there already.
 """
 
