@@ -30,7 +30,7 @@ def test_training_and_search_lower_for_tpu(toy, task_of, monkeypatch, mesh):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     task = task_of(config)
     update, batch = Update(task, ["loss", "weight"], Programs()), task.batch(0)
-    plan = search.Plan(((task.blueprint, Dropout()),), "probability", 2, 12, 0, 1.0)
+    plan = search.SearchSettings(((task.blueprint, Dropout()),), "probability", 2, 12, 0, 1.0)
     sources = search.Sources(batch["source"], np.full(len(batch["source"]), 12, np.int32), None)
     for traced in (
         jax.jit(update.step).trace(update.shapes, batch, step_hyperparameters(config)),
