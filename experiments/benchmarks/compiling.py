@@ -4,7 +4,7 @@
     PYTHONPATH=plugin JAX_PLATFORMS=cpu python -m experiments.benchmarks.compiling
 
 Needs JAX 0.11.2, `ptxas` and libdevice under CUDA_ROOT, and Multi30k in GRU_RESEARCH_DATA. Nothing is run, and so
-nothing is autotuned. Writes `docs/results/compiling.md`, in about three minutes.
+nothing is autotuned. Writes `docs/results/compiling.md`.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python -m experiments.benchmarks.layer
 
-Writes `docs/results/layer-DEVICE.md` and a plot beside it. Two CPU cores take about five minutes.
+Writes `docs/results/layer-DEVICE.md` and a plot beside it. Two CPU cores take about four minutes.
 """
 
 import functools

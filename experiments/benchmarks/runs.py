@@ -2,7 +2,7 @@
 
     python -m experiments.benchmarks.runs
 
-Reads Multi30k from GRU_RESEARCH_DATA, and writes `docs/results/runs-DEVICE.md`. Two CPU cores take about three minutes.
+Reads Multi30k from GRU_RESEARCH_DATA, and writes `docs/results/runs-DEVICE.md`.
 """
 
 import importlib.util

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from gru_research.cells.definition import Cell
-from gru_research.recurrence import chunks, scan
+from gru_research.recurrence import chunks, reference, scan
 from gru_research.recurrence.links import directly
 from gru_research.recurrence.preparation import Source, source_of
 from gru_research.recurrence.step import Inputs, Loop, Unrolled, biased, scanned_step
 
-# The values in the projections of a loop that is run whole.
-_MOST_PROJECTED = 2**19
+# The values in the projections of a loop that is run whole, as the reference runs it.
+_MOST_PROJECTED = 2**21
 
 
 def run(cell: Cell, loop: Loop, source: Source | None, reverse: bool, remat: bool) -> Unrolled:
@@ -43,14 +43,11 @@ def _unroll(cell: Cell, reverse: bool, loop: Loop) -> Unrolled:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _without_gradient(cell: Cell, reverse: bool, loop: Loop, raw: Any) -> Unrolled:
-    unroll = functools.partial(_unroll, cell, reverse)
-    if not raw:
-        return unroll(loop)
+    if not raw or loop.projected.size <= _MOST_PROJECTED or len(loop.projected) < chunks.FEWEST_STEPS:
+        return reference.run(cell, loop, reverse, False)
     params, inputs = raw
     source = source_of(loop, cell, params, inputs, gates_apart=True)
-    if loop.projected.size > _MOST_PROJECTED and len(loop.projected) >= chunks.FEWEST_STEPS:
-        return chunks.run(unroll, loop, source, reverse)
-    return unroll(loop._replace(projected=source.project(inputs, loop.controls.mask)))
+    return chunks.run(functools.partial(_unroll, cell, reverse), loop, source, reverse)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))

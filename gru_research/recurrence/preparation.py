@@ -157,7 +157,7 @@ def prepare(
     controls = horizontal_dropout(dropout, layout, steps, rows)._replace(
         mask=None if mask is None else mask[..., None], resets=None if resets is None else resets[..., None]
     )
-    projected = _projected(layout, layout.pieces, params, dtype, inputs, controls.mask)
+    projected = _projected(layout, layout.pieces(steps * rows), params, dtype, inputs, controls.mask)
     zeros = jnp.zeros_like(projected.sum((0, 2)), jnp.promote_types(dtype, jnp.float32))
     initial = _initial(cell, initial_state, zeros)
     return Loop(projected, *loop_weights(layout, params, dtype), initial, controls, bias=input_bias(layout, params))
@@ -165,5 +165,5 @@ def prepare(
 
 def source_of(loop: Loop, cell: Cell, params: CellParams, inputs: Array, gates_apart: bool = False) -> Source:
     """The `Source` of a loop that `prepare` made from these arguments."""
-    widths = cell.layout.input_widths if gates_apart else cell.layout.pieces
+    widths = cell.layout.input_widths if gates_apart else cell.layout.pieces(math.prod(inputs.shape[:2]))
     return Source(inputs, params, functools.partial(_projected, cell.layout, widths, params, loop.projected.dtype))

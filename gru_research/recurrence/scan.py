@@ -19,12 +19,12 @@ from gru_research.recurrence.step import Inputs, Loop, Step, Unrolled, biased, s
 _LEAST_STATE = 2048
 
 
-def _sums(layout: Layout) -> Sums:
+def _sums(layout: Layout, gates: int) -> Sums:
     """Which of a cell's `pieces` are only added to each other."""
     return {
         (product_name(key), k): layout.inputs.index(layout.sums[name])
         for key, names in enumerate(layout.products)
-        for k, name in enumerate(names[:: layout.gates_together])
+        for k, name in enumerate(names[::gates])
         if name in layout.sums
     }
 
@@ -45,13 +45,14 @@ def run(step: Step, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
     product_widths: int | dict[int, int] = loop.shape[1]
     if isinstance(step, Cell):
         layout, gates = step.layout, 1
-        input_widths = layout.input_widths
+        input_widths, positions = layout.input_widths, math.prod(loop.projected.shape[:2])
+        together = layout.gates_in_piece(positions)
         # A CPU is slowed by every array that spans the sequence, so it keeps sums and adds the bias step by step.
-        if platform() == "cpu" and (layout.gates_together > 1 or math.prod(loop.shape) >= _LEAST_STATE):
-            gates, input_widths = layout.gates_together, layout.pieces
+        if platform() == "cpu" and (together > 1 or math.prod(loop.shape) >= _LEAST_STATE):
+            gates, input_widths = together, layout.pieces(positions)
             bias, loop = loop.bias, loop._replace(bias=None)
             # Under `remat` a sum spares no memory, and spares the product only if it holds all of it.
-            sums = {} if remat and gates == 1 else _sums(layout)
+            sums = {} if remat and gates == 1 else _sums(layout, gates)
         product_widths = {k: gates * layout.product_widths(k)[0] for k in loop.recurrent}
     operations, weights, constants = deferrable(loop.wiring, product_widths)
 
