@@ -6,6 +6,7 @@ Findings and plots go to each run's folder probe/, where `report` finds them. In
 """
 
 import json
+import logging
 import os
 import sys
 from typing import Any
@@ -78,14 +79,13 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
     options.load_cells(flags)
     directory = RunDirectory(flags.workdir)
     if not directory.exists():
-        return _show_sweep(
-            probe_sweep(flags.workdir, plots=flags.plots, plot_dir=flags.plot_dir, **choices), flags.json
-        )
+        runs = probe_sweep(flags.workdir, plots=flags.plots, plot_dir=flags.plot_dir, may_spawn=True, **choices)
+        return _show_sweep(runs, flags.json)
     from gru_research.probes.output import summary
 
     findings, source = find(directory, ProbeOptions.of(choices))
     print(json.dumps(findings.to_json(), allow_nan=False) if flags.json else summary(findings), flush=True)
-    store(directory, findings, source, flags.plots, flags.plot_dir)
+    logging.getLogger(__name__).log(*store(directory, findings, source, flags.plots, flags.plot_dir))
     return 0
 
 

@@ -2,11 +2,13 @@
 
 import collections
 import logging
+import multiprocessing
 import os
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from gru_research.cells.catalogue import load_cells
+from gru_research.core import runtime
 from gru_research.core.arguments import checked
 from gru_research.core.buckets import as_path
 from gru_research.core.errors import UserError
@@ -22,6 +24,8 @@ PlotFormat = Literal["png", "pdf", "svg", "none"]
 
 _log = logging.getLogger(__name__)
 _MOST_WAITING = 12
+# With fewer runs, starting a process takes longer than it saves.
+_LEAST_FOR_A_PROCESS = 12
 
 
 class ProbedRun(NamedTuple):
@@ -54,8 +58,8 @@ def store(
     source: dict[str, Any],
     plots: PlotFormat,
     plot_dir: PathLike | None,
-) -> None:
-    """Writes what `find` gave into the run's folder, and its plots there or in `plot_dir`."""
+) -> tuple[int, str]:
+    """Writes what `find` gave into the run's folder, and its plots there or in `plot_dir`. Returns what to log."""
     from gru_research.probes.output import save_plots
 
     folder, suffix = plot_dir or directory.path / PROBES, file_suffix(findings.parameters, findings.changes)
@@ -67,9 +71,9 @@ def store(
     except OSError as error:
         # The run may be someone else's, and the findings are the result.
         lost = "No findings were stored" if plot_dir or plots == "none" else "No plots were written, nor findings"
-        _log.warning(f"{lost}: {error}." + ("" if plot_dir else " Choose another folder for plots with --plot_dir."))
-    else:
-        _log.info(f"Wrote {', '.join(names)} in {folder}." if names else f"Stored the findings of {directory}.")
+        advice = "" if plot_dir else " Choose another folder for plots with --plot_dir."
+        return logging.WARNING, f"{lost}: {error}.{advice}"
+    return logging.INFO, f"Wrote {', '.join(names)} in {folder}." if names else f"Stored the findings of {directory}."
 
 
 def _up_to_date(directory: RunDirectory, options: ProbeOptions, plots: PlotFormat, folder: PathLike) -> Any:
@@ -98,6 +102,13 @@ def _outcome(
         return ProbedRun(workdir, "skipped" if isinstance(error, NothingToProbe) else "failed", error=str(error)), None
 
 
+def _drawing(in_a_process: bool) -> Executor:
+    """Drawing and tracing both hold Python's lock, so a thread gains only while XLA compiles."""
+    if not in_a_process:
+        return ThreadPoolExecutor(1)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), runtime.leave_accelerators_to_workers)
+
+
 @checked
 def probe_sweep(
     workdir: PathLike,
@@ -105,6 +116,7 @@ def probe_sweep(
     cells: PathLike | None = None,
     plots: PlotFormat = "png",
     plot_dir: PathLike | None = None,
+    may_spawn: bool = False,
     **options: Any,
 ) -> list[ProbedRun]:
     """Probes each run in a folder, and stores its findings for reports. One that fails stops no other.
@@ -114,14 +126,15 @@ def probe_sweep(
         cells: The file that defines the runs' own cells and tasks, unless they are defined already.
         plots: The format of each run's own plots.
         plot_dir: A folder for those, which gets one for each run. By default they go into the runs.
+        may_spawn: Whether a second process may draw, which is faster. A script then needs a `__main__` guard.
         **options: Those of `probe`. A run is skipped if its findings under them describe its present parameters.
     """
     chosen, runs = ProbeOptions.of(options), find_runs(workdir)
     if cells:
         load_cells(cells)
-    # One thread draws while this one compiles. Runs are listed by cell, so those that share programs come together.
-    with ThreadPoolExecutor(1) as drawing:
-        outcomes, writes = [], collections.deque[Future[None]]()
+    # One run is drawn while the next is probed. Runs are listed by cell, so those that share programs come together.
+    with _drawing(may_spawn and plots != "none" and len(runs) >= _LEAST_FOR_A_PROCESS) as drawing:
+        outcomes, writes = [], collections.deque[Future[tuple[int, str]]]()
         for directory in runs:
             folder = plot_dir and os.path.join(plot_dir, directory.path.name)
             outcome, found = _outcome(directory, chosen, plots, folder or directory.path / PROBES)
@@ -129,7 +142,7 @@ def probe_sweep(
             if found:
                 writes.append(drawing.submit(store, directory, found[0], found[1], plots, folder))
             if len(writes) > _MOST_WAITING:
-                writes.popleft().result()
+                _log.log(*writes.popleft().result())
         for write in writes:
-            write.result()
+            _log.log(*write.result())
     return outcomes

@@ -55,9 +55,11 @@ def test_each_run_is_probed_as_if_alone_and_only_once(sweep, capsys):
     assert capsys.readouterr().out.count("failed\t") == 2
 
 
-def test_findings_and_plots_go_with_the_parameters_that_they_describe(sweep):
+def test_findings_and_plots_go_with_the_parameters_that_they_describe(sweep, monkeypatch):
     first, second = RunDirectory(sweep).runs()
-    assert statuses(first.path, plots="svg") + statuses(first.path, plots="svg") == ["probed", "up to date"]
+    monkeypatch.setattr("gru_research.probes.sweep._LEAST_FOR_A_PROCESS", 1)
+    assert statuses(first.path, plots="svg", may_spawn=True) == ["probed"]
+    assert statuses(first.path, plots="svg") == ["up to date"]
     (first.path / "probe" / "gates.svg").unlink()
     assert statuses(sweep, plots="svg") == ["probed"] * 2
     kept = (first.path / "probe" / "findings.json").read_bytes()
