@@ -92,7 +92,7 @@ def speed_row(name: str) -> dict[str, Any]:
     """Milliseconds at each size."""
     row: dict[str, Any] = {"Cell": name}
     for label, size in SIZES.items():
-        times = measure.median_ms(contenders(name, *size), repeats=5)
+        times = measure.median_ms(contenders(name, *size), repeats=11)
         ours, plain = times.pop("ours"), min(times.values())
         row |= {f"{label}: ours": ours, f"{label}: plain": plain, f"{label}: speed-up": plain / ours}
     return row

@@ -23,8 +23,6 @@ Sums = Mapping[tuple[str, int], int]
 # The steps that one trip of the compiled loop may take. On a GPU each trip costs a launch; on a CPU unrolling gains
 # nothing.
 UNROLL = {"cpu": (1,), "gpu": (8, 7, 6), "tpu": (4,)}
-# Below this many values, an array is not worth the copies that overwriting it takes.
-_LEAST_RECYCLED = 2**17
 _FEWEST_STEPS_TO_TRANSPOSE, _FEW_ROWS = 16, range(2, 33)
 
 
@@ -65,10 +63,10 @@ def _scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any, reverse: bool) -
 def _recycling_scan(body: Callable[[Any, Any], Any], carry: Any, xs: tuple[Any, Any], reverse: bool) -> tuple[Any, Any]:
     """A scan over pairs that yields pairs, whose first parts are alike. On a CPU the new one overwrites the old.
 
-    There, faulting in the pages of a large new array takes longer than the arithmetic that fills it.
+    There, faulting in the pages of a new array takes longer than the arithmetic that fills it.
     """
     spent, others = xs
-    if platform() != "cpu" or max((x.size for x in tree.leaves(spent)), default=0) < _LEAST_RECYCLED:
+    if platform() != "cpu" or not spent:
         return _scan(body, carry, xs, reverse)
     steps = len(tree.leaves(spent)[0])
 

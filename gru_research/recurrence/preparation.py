@@ -27,6 +27,7 @@ from gru_research.recurrence.step import Controls, Loop
 # A masked step is computed, then dropped, and a NaN there would reach the gradient as 0 * NaN. So what the padding
 # holds is replaced, and not by zero, at which a norm has no derivative.
 _PADDING = 0.125
+_MOST_IN_ONE_PRODUCT = 2**19
 
 
 class Source(NamedTuple):
@@ -93,6 +94,14 @@ def _projected(
     return jnp.concatenate(parts + [inputs.astype(dtype)] * layout.reads_x, axis=-1)
 
 
+def _product_widths(layout: Layout, inputs: int) -> Sequence[int]:
+    """The pieces in which so many `inputs` are projected. While they fit in the cache, one product is fastest."""
+    widths = layout.input_widths
+    if inputs * sum(widths) > _MOST_IN_ONE_PRODUCT:
+        return layout.pieces(inputs)
+    return (sum(widths[:-1]), widths[-1]) if layout.reads_x else (sum(widths),)
+
+
 def loop_weights(layout: Layout, params: CellParams, dtype: DTypeLike) -> tuple[dict[int, Array], dict[str, Array]]:
     """The `recurrent` and `vectors` of a `Loop`."""
     recurrent = {k: joined_gates(params["recurrent"], names, dtype) for k, names in enumerate(layout.products)}
@@ -157,7 +166,7 @@ def prepare(
     controls = horizontal_dropout(dropout, layout, steps, rows)._replace(
         mask=None if mask is None else mask[..., None], resets=None if resets is None else resets[..., None]
     )
-    projected = _projected(layout, layout.pieces(steps * rows), params, dtype, inputs, controls.mask)
+    projected = _projected(layout, _product_widths(layout, steps * rows), params, dtype, inputs, controls.mask)
     zeros = jnp.zeros_like(projected.sum((0, 2)), jnp.promote_types(dtype, jnp.float32))
     initial = _initial(cell, initial_state, zeros)
     return Loop(projected, *loop_weights(layout, params, dtype), initial, controls, bias=input_bias(layout, params))
