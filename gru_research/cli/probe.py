@@ -85,7 +85,7 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
 
     findings, source = find(directory, ProbeOptions.of(choices))
     print(json.dumps(findings.to_json(), allow_nan=False) if flags.json else summary(findings), flush=True)
-    logging.getLogger(__name__).log(*store(directory, findings, source, flags.plots, flags.plot_dir))
+    logging.getLogger(__name__).log(*store(flags.workdir, findings, source, flags.plots, flags.plot_dir))
     return 0
 
 

@@ -53,7 +53,7 @@ def find(directory: RunDirectory, options: ProbeOptions) -> tuple["RunFindings",
 
 
 def store(
-    directory: RunDirectory,
+    workdir: PathLike,
     findings: "RunFindings",
     source: dict[str, Any],
     plots: PlotFormat,
@@ -62,6 +62,7 @@ def store(
     """Writes what `find` gave into the run's folder, and its plots there or in `plot_dir`. Returns what to log."""
     from gru_research.probes.output import save_plots
 
+    directory = RunDirectory(workdir)
     folder, suffix = plot_dir or directory.path / PROBES, file_suffix(findings.parameters, findings.changes)
     names = save_plots(findings, folder, plots) if plot_dir and plots != "none" else []
     try:
@@ -140,7 +141,7 @@ def probe_sweep(
             outcome, found = _outcome(directory, chosen, plots, folder or directory.path / PROBES)
             outcomes.append(outcome)
             if found:
-                writes.append(drawing.submit(store, directory, found[0], found[1], plots, folder))
+                writes.append(drawing.submit(store, str(directory), found[0], found[1], plots, folder))
             if len(writes) > _MOST_WAITING:
                 _log.log(*writes.popleft().result())
         for write in writes:
