@@ -71,7 +71,7 @@ def estimate(data: int, vocab: int, vocabulary: Vocabulary) -> tuple[int, dict[s
     memory, sent = program.memory_analysis(), sent_bytes(program.as_text())
     # Devices along `vocab` are neighbours.
     along_vocab = sum(size for group, size in sent.items() if group[-1] < vocab)
-    return task.blueprint.size, {
+    return task.model_def.size, {
         "devices": mesh.size,
         "`mesh.data`": data,
         "`mesh.vocab`": vocab,

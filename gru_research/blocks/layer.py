@@ -18,7 +18,7 @@ from gru_research.core.numerics import widen
 _LECUN = initializers.lecun_normal()
 
 
-class Place(NamedTuple):
+class StackPosition(NamedTuple):
     """Where a layer stands: its `number` from 0, in a stack of so many `layers` of one `width`."""
 
     number: int
@@ -53,7 +53,7 @@ class Layer:
         bidirectional: Whether the cell reads in both directions.
     """
 
-    def __init__(self, place: Place, supplier: Supplier, history: History) -> None:
+    def __init__(self, place: StackPosition, supplier: Supplier, history: History) -> None:
         self.number, self.layers, self.width, self.bidirectional = place
         self._supplier, self._history, self._drops = supplier, history, 0
 

@@ -10,10 +10,10 @@ from jax import Array
 
 from gru_research.blocks.definition import Block
 from gru_research.blocks.history import History
-from gru_research.blocks.layer import Layer, Place
+from gru_research.blocks.layer import Layer, StackPosition
 from gru_research.cells.definition import Cell
 from gru_research.cells.gates import Init
-from gru_research.cells.layout import Entry, Weight
+from gru_research.cells.layout import Weight, WeightKey
 from gru_research.cells.state import Shape, States
 from gru_research.cells.tracing import check_name, explaining, lasting, refuse_closed_over
 from gru_research.core.errors import UserError
@@ -32,7 +32,7 @@ class LayerSizes(NamedTuple):
         output_size: The width of its output.
     """
 
-    place: Place
+    place: StackPosition
     cell: tuple[int, int] | None
     remembered: tuple[tuple[str, Shape], ...]
     dropped: tuple[int, ...]
@@ -69,7 +69,7 @@ class _Recorder:
 
     def __init__(self, cell_at: Callable[[int, int], Cell], directions: int) -> None:
         self._cell_at, self._directions = cell_at, directions
-        self.weights: dict[Entry, Weight] = {}
+        self.weights: dict[WeightKey, Weight] = {}
         self.cell: tuple[int, int] | None = None
         self.dropped: list[int] = []
 
@@ -96,8 +96,8 @@ class _Recorder:
 
 
 def trace_block(
-    block: Block, place: Place, input_size: int, cell_at: Callable[[int, int], Cell]
-) -> tuple[LayerSizes, dict[Entry, Weight]]:
+    block: Block, place: StackPosition, input_size: int, cell_at: Callable[[int, int], Cell]
+) -> tuple[LayerSizes, dict[WeightKey, Weight]]:
     """The sizes inside one layer, and the block's own weights. `cell_at` gives the cell for an input size and width."""
     calls: list[tuple[_Recorder, History]] = []
 
@@ -107,7 +107,7 @@ def trace_block(
         calls.append((recorder, history))
         return block(Layer(place, recorder, history), jnp.zeros((_STEPS, _ROWS, input_size), jnp.float32))
 
-    def again(entry: Entry) -> Weight:
+    def again(entry: WeightKey) -> Weight:
         run()
         return calls[-1][0].weights[entry]
 

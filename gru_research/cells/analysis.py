@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, Literal
 
-from gru_research.cells.layout import Entry
+from gru_research.cells.layout import WeightKey
 
 _LINEAR = ("add", "sub", "neg", "convert_element_type", "copy")
 
@@ -24,7 +24,7 @@ def needed(step: Jaxpr, results: Sequence[Any]) -> set[Any]:
     return found
 
 
-def sums(step: Any, entries: Mapping[Any, Entry]) -> dict[str, str]:
+def sums(step: Any, entries: Mapping[Any, WeightKey]) -> dict[str, str]:
     """`Layout.sums`, given the weight for which each argument stands."""
     live = needed(step, step.outvars)
     equations = [equation for equation in step.eqns if live.intersection(equation.outvars)]

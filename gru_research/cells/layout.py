@@ -10,7 +10,7 @@ from gru_research.cells.gates import Init
 from gru_research.cells.state import Shape
 
 # The kind of a learned array and its name. The kinds are the keys of a cell's parameters.
-Entry = tuple[str, str]
+WeightKey = tuple[str, str]
 _MOST_POSITIONS_APART = 1024
 
 
@@ -59,8 +59,8 @@ class Layout:
     width: int
     shapes: tuple[Shape, ...]
     starts: tuple[float | np.ndarray, ...]
-    weights: dict[Entry, Weight]
-    unreachable: frozenset[Entry]
+    weights: dict[WeightKey, Weight]
+    unreachable: frozenset[WeightKey]
     reads_x: bool
     products: tuple[tuple[str, ...], ...]
     nested: frozenset[int]

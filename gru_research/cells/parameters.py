@@ -13,7 +13,7 @@ from jax.nn import initializers
 from gru_research.cells.catalogue import find_cell
 from gru_research.cells.definition import Cell, require
 from gru_research.cells.gates import Init, Initializer
-from gru_research.cells.layout import Entry, columns, rows
+from gru_research.cells.layout import WeightKey, columns, rows
 from gru_research.cells.state import Shape
 from gru_research.core.arguments import Size, checked, describe
 from gru_research.core.arrays import as_array, is_key
@@ -96,7 +96,7 @@ def init_cell(cell: Cell | str, key: Array, input_size: Size, hidden_size: Size)
     return _as_params(cell, {entry: start(*entry) for entry in cell.layout.weights})
 
 
-def _as_params(cell: Cell, arrays: Mapping[Entry, Array]) -> CellParams:
+def _as_params(cell: Cell, arrays: Mapping[WeightKey, Array]) -> CellParams:
     params: CellParams = {kind: {} for kind in _ALWAYS}
     for (kind, name), x in arrays.items():
         params.setdefault(kind, {})[name] = x
@@ -153,13 +153,13 @@ def check_params(cell: Cell, params: Mapping[str, Mapping[str, Any]]) -> CellPar
     return _as_params(cell, arrays)
 
 
-def _as_weights(x: Any, entry: Entry) -> Any:
+def _as_weights(x: Any, entry: WeightKey) -> Any:
     # An array stays where it is, in its own type.
     is_array = isinstance(x, Array | np.ndarray | jax.ShapeDtypeStruct) and jnp.issubdtype(x.dtype, jnp.floating)
     return x if is_array else as_array(x, f"params{_listed([entry])}")
 
 
-def _listed(entries: Sequence[Entry]) -> str:
+def _listed(entries: Sequence[WeightKey]) -> str:
     return ", ".join(f"[{kind!r}][{name!r}]" for kind, name in entries)
 
 

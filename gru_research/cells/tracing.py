@@ -14,14 +14,14 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, get_opaque_trace_state, jaxpr_as
 
 from gru_research.cells import analysis
 from gru_research.cells.gates import Gates, Init, Linear
-from gru_research.cells.layout import Entry, Layout, Weight
+from gru_research.cells.layout import Layout, Weight, WeightKey
 from gru_research.cells.state import Misfit, Shape, States
 from gru_research.core.errors import UserError
 
 CellFunction = Callable[[Gates, States], States]
 
 _ROWS = 3
-_RAW: Entry = ("x", "")
+_RAW: WeightKey = ("x", "")
 _CALLS = {"input": "g.input", "recurrent": "g.recur", "vector": "g.vector", "param": "g.param"}
 _USE_G = "Learned values must come from g.input, g.recur, g.vector or g.param"
 # Primitives through which JAX may be unable to take a gradient.
@@ -86,24 +86,24 @@ def explaining(subject: str, sizes: str, function: Callable[..., Any]) -> Iterat
 class _Recorder:
     """Answers a cell's requests from `given`, or with zeros, and notes each one."""
 
-    def __init__(self, given: dict[Entry, Array], input_size: int) -> None:
+    def __init__(self, given: dict[WeightKey, Array], input_size: int) -> None:
         self.given, self.input_size = given, input_size
-        self.answers: dict[Entry, jax.ShapeDtypeStruct] = {}
-        self.weights: dict[Entry, Weight] = {}
+        self.answers: dict[WeightKey, jax.ShapeDtypeStruct] = {}
+        self.weights: dict[WeightKey, Weight] = {}
         self.products: list[tuple[str, ...]] = []
         self.taps: dict[str, bool] = {}
-        self.nested: set[Entry] = set()
+        self.nested: set[WeightKey] = set()
         self._level = get_opaque_trace_state()
 
-    def _note_nesting(self, *entries: Entry) -> None:
+    def _note_nesting(self, *entries: WeightKey) -> None:
         if get_opaque_trace_state() != self._level:
             self.nested.update(entries)
 
-    def _answer(self, entry: Entry, shape: Shape) -> Array:
+    def _answer(self, entry: WeightKey, shape: Shape) -> Array:
         self.answers[entry] = jax.ShapeDtypeStruct(shape, jnp.float32)
         return self.given[entry] if entry in self.given else jnp.zeros(shape, jnp.float32)
 
-    def _note(self, kind: str, name: str, shape: Shape, init: Init | None) -> Entry:
+    def _note(self, kind: str, name: str, shape: Shape, init: Init | None) -> WeightKey:
         # Vectors and other arrays travel together, so they share their names.
         rivals = ("vector", "param") if kind in ("vector", "param") else (kind,)
         check_name(name, _CALLS[kind], any(entry == (rival, name) for rival in rivals for entry in self.weights))
@@ -149,13 +149,13 @@ def trace(
     state = tuple(jax.ShapeDtypeStruct((_ROWS, *shape), jnp.float32) for shape in shapes)
     recorders: list[_Recorder] = []
 
-    def run(state: States, given: dict[Entry, Array]) -> States:
+    def run(state: States, given: dict[WeightKey, Array]) -> States:
         recorders.append(seen := _Recorder(given, input_size))
         new = function(Gates(width, seen.read, seen.project, seen.multiply, seen.look_up, seen.observe), state)
         _check_states(new, shapes)
         return new
 
-    def again(entry: Entry) -> Weight:
+    def again(entry: WeightKey) -> Weight:
         run(jax.tree.map(jnp.zeros_like, state), {})
         return recorders[-1].weights[entry]
 

@@ -7,8 +7,8 @@ import numpy as np
 from gru_research.core.errors import UserError
 from gru_research.data.config import DataConfig
 
-Shape = tuple[int, int, int]  # B, S, T
-Slot = tuple[Shape, np.ndarray]  # A batch before padding: its shape, and the indices of its examples.
+BatchShape = tuple[int, int, int]  # B, S, T
+Slot = tuple[BatchShape, np.ndarray]  # A batch before padding: its shape, and the indices of its examples.
 Rows = Callable[[np.ndarray], np.ndarray]  # B, from the greater of S and T.
 
 _GRID = 32  # Most bounds tried on a side: the search is quartic in it.
@@ -30,7 +30,7 @@ def _bounds(lengths: np.ndarray) -> np.ndarray:
     return np.union1d(*(np.quantile(values, points, method="higher") for values in (lengths, distinct)))
 
 
-def choose_shapes(source: np.ndarray, target: np.ndarray, rows: Rows, most: int) -> list[Shape]:
+def choose_shapes(source: np.ndarray, target: np.ndarray, rows: Rows, most: int) -> list[BatchShape]:
     """Up to `most` nested shapes that hold every example in the fewest positions, spare rows included.
 
     An example goes in the first shape that fits it, so a bucket holds what fits its own bounds less what fits the

@@ -16,7 +16,7 @@ import numpy as np
 
 from gru_research.core.files import cache_directory, replacing
 
-Entry = tuple[dict[str, Any], list[np.ndarray]]  # Notes that JSON can hold, and arrays.
+CachedArrays = tuple[dict[str, Any], list[np.ndarray]]  # Notes that JSON can hold, and arrays.
 Stretch = tuple[int, int, str]  # Where an array starts and stops in a file, and its type.
 
 _log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def _path(key: Any) -> Path:
     return cache_directory() / "corpora" / f"{name}.npz"
 
 
-def read(key: Any) -> Entry | None:
+def read(key: Any) -> CachedArrays | None:
     """The entry under `key`, or None if it is missing or fails the archive's checksums."""
     path = _path(key)
     if not path.exists():
@@ -50,7 +50,7 @@ def read(key: Any) -> Entry | None:
         return None
 
 
-def fetch(key: Any, make: Callable[[], Entry]) -> Entry:
+def fetch(key: Any, make: Callable[[], CachedArrays]) -> CachedArrays:
     """The entry under `key`, made and stored if need be."""
     if entry := read(key):
         return entry
@@ -70,7 +70,7 @@ def _write(key: Any, notes: dict[str, Any], arrays: list[np.ndarray]) -> None:
         _log.warning("Cannot cache the corpus in %s (%s). Set GRU_RESEARCH_CACHE to move it.", path.parent, error)
 
 
-def read_mapped(key: Any, dtype: np.dtype) -> Entry | None:
+def read_mapped(key: Any, dtype: np.dtype) -> CachedArrays | None:
     """The entry that `fetch_mapped` stored under `key`, or None if it is missing or damaged."""
     path = _path(key).with_suffix(".bin")
     with contextlib.suppress(OSError), path.open("rb") as file:
@@ -82,7 +82,7 @@ def read_mapped(key: Any, dtype: np.dtype) -> Entry | None:
     return None
 
 
-def fetch_mapped(key: Any, dtype: np.dtype, make: Callable[[IO[bytes]], dict[str, Any]]) -> Entry:
+def fetch_mapped(key: Any, dtype: np.dtype, make: Callable[[IO[bytes]], dict[str, Any]]) -> CachedArrays:
     """As `fetch`, for one array that need not fit in memory. `make` writes its bytes, and returns the notes."""
     if entry := read_mapped(key, dtype):
         return entry

@@ -39,7 +39,7 @@ class Numbers:
 NUMBERS = Numbers()
 
 
-class Layout:
+class ColumnLayout:
     """Which rows of a table are data, and which of its columns are the text and the target.
 
     Args:

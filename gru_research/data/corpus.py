@@ -44,7 +44,7 @@ class Corpus:
         return self.source_vocabulary, self.target_vocabulary
 
     @classmethod
-    def unpack(cls, entry: cache.Entry) -> Self:
+    def unpack(cls, entry: cache.CachedArrays) -> Self:
         """From what `prepare` cached."""
         notes, (content,) = entry
         arrays = [np.asarray(content[start:stop]).view(dtype) for start, stop, dtype in notes["arrays"]]

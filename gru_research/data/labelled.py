@@ -8,7 +8,7 @@ import numpy as np
 
 from gru_research.core.errors import UserError
 from gru_research.core.text import PathLike, clean, display_name, raw_lines
-from gru_research.data.columns import NUMBERS, Layout
+from gru_research.data.columns import NUMBERS, ColumnLayout
 from gru_research.data.config import DataConfig
 from gru_research.data.examples import Examples
 from gru_research.formats.tables import is_table, read_rows
@@ -18,11 +18,11 @@ _SUMMARIES = ("total", "grand total", "sum", "average", "mean")
 
 
 def read_labelled(path: PathLike, config: DataConfig, targets: Container[str]) -> Examples:
-    """The rows that have a text and a target. `targets` says what one can be, as for `Layout`."""
+    """The rows that have a text and a target. `targets` says what one can be, as for `ColumnLayout`."""
     rows = list(read_rows(path, config.encoding))
     if not any(row.width for row in rows):
         raise UserError(f"{path} is empty.")
-    layout = Layout(rows, path, config, targets, needs_targets=True)
+    layout = ColumnLayout(rows, path, config, targets, needs_targets=True)
     text, target = layout.text, layout.target
     assert target is not None
     whole = [row for row in layout.data if row.at(text) and row.at(target)]
@@ -70,7 +70,7 @@ def read_texts(path: PathLike, config: DataConfig, targets: Container[str]) -> l
         rows.pop()
     if not rows:
         return []
-    layout = Layout(rows, path, config, targets, needs_targets=False)
+    layout = ColumnLayout(rows, path, config, targets, needs_targets=False)
     return [row.at(layout.text) for row in layout.data]
 
 

@@ -32,7 +32,7 @@ class TokenStream(NamedTuple):
 def learn_vocabulary(text: Text, config: DataConfig) -> Vocabulary:
     """The vocabulary of a training text."""
 
-    def learn() -> cache.Entry:
+    def learn() -> cache.CachedArrays:
         _log.info(f"Counting the pieces of {text.path}.")
         tokenizer = learn_tokenizer(config.tokenizer, _sample(text), config.vocab_size)
         counts, lines = collections.Counter[str](), 0

@@ -7,9 +7,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
 from gru_research.core.numerics import matmul
-from gru_research.models.config import Score
+from gru_research.models.config import AttentionScore
 from gru_research.models.recurrent import trainable, values
-from gru_research.recurrence.links import Memory
+from gru_research.recurrence.ops import Memory
 
 
 class Attention(nnx.Module):
@@ -18,7 +18,9 @@ class Attention(nnx.Module):
     The source is projected to the context's width before the loop, which equals projecting each context inside it.
     """
 
-    def __init__(self, score: Score, source: int, query: int, context: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, score: AttentionScore, source: int, query: int, context: int, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
         self.score, self.dtype = score, dtype
         shapes = {"keys": (source, query), "values": (source, context)}
         if score == "additive":

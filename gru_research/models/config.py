@@ -17,7 +17,7 @@ from gru_research.models.recurrent import Recurrent
 from gru_research.recurrence.backends import Backend
 
 Place = Literal["inside", "conditional", "after", "none"]
-Score = Literal["additive", "dot"]
+AttentionScore = Literal["additive", "dot"]
 
 
 def _drops_along_time(config: Any) -> bool:
@@ -87,7 +87,7 @@ class ModelConfig(Settings):
         "`inside` the loop with input feeding; `conditional`, between two cell steps; `after` the stack; or `none`.",
         topic="translation",
     )
-    attention_score: Score = setting(
+    attention_score: AttentionScore = setting(
         "additive", "How attention compares a state with the source.", topic="translation", needs=_ATTENTION
     )
     layer_norm: bool = setting(False, "Normalise the encoder's outputs and the decoder's readout.", topic="translation")

@@ -21,7 +21,7 @@ from gru_research.models.decoder_probing import run_watched
 from gru_research.models.decoder_step import Carry, DecoderStep, Features, Masks, scaled
 from gru_research.models.recurrent import trainable, values
 from gru_research.recurrence import backends
-from gru_research.recurrence.links import Wiring, directly
+from gru_research.recurrence.ops import Invariants, direct_ops
 from gru_research.recurrence.preparation import horizontal_dropout, input_bias, input_matrix, loop_weights, project
 from gru_research.recurrence.step import Loop, biased
 
@@ -88,7 +88,7 @@ class Decoder(nnx.Module):
             states = [(h,) * len(self.stack.cell.state) for h in jnp.split(first, len(self.stack.names), axis=-1)]
         return Carry(states, jnp.zeros((len(summary), self.output_size)) if self.place == "inside" else None)
 
-    def wire(self, source: Float[Array, "B S D"], mask: Bool[Array, "B S"]) -> Wiring:
+    def invariants(self, source: Float[Array, "B S D"], mask: Bool[Array, "B S"]) -> Invariants:
         """Everything that is the same at every step."""
         readout = values(self.readout)
         matrices: dict[str, Array] = {"readout": readout.pop("matrix")}
@@ -109,16 +109,16 @@ class Decoder(nnx.Module):
         memory = None
         if self.place != "none":
             matrices, memory = matrices | self.attention.matrices(), self.attention.memory(source, mask)
-        return Wiring({name: matrix.astype(self.dtype) for name, matrix in matrices.items()}, vectors, memory)
+        return Invariants({name: matrix.astype(self.dtype) for name, matrix in matrices.items()}, vectors, memory)
 
-    def _project(self, wiring: Wiring, embedded: Float[Array, "T N D"]) -> list[Array]:
+    def _project(self, invariants: Invariants, embedded: Float[Array, "T N D"]) -> list[Array]:
         """What the step is given."""
         if not self.stack.is_plain:
             return [embedded.astype(self.dtype)]
         first = self.stack.names[0]
         widths = self.stack.cell_of(first).layout.input_widths
-        projected = project(embedded, wiring.matrices[f"{first}/input"], widths)
-        return biased(projected, wiring.vectors[f"{first}/bias"], widths)
+        projected = project(embedded, invariants.matrices[f"{first}/input"], widths)
+        return biased(projected, invariants.vectors[f"{first}/bias"], widths)
 
     def _masks(self, embedded: Float[Array, "T N D"], dropout: Dropout) -> Masks:
         steps, rows, _ = embedded.shape
@@ -132,14 +132,14 @@ class Decoder(nnx.Module):
         return dropout.scale("output", (len(embedded), embedded.shape[1], self.output_size), dropout.output)
 
     def step(
-        self, wiring: Wiring, carry: Carry, embedded: Float[Array, "1 N D"], dropout: Dropout
+        self, invariants: Invariants, carry: Carry, embedded: Float[Array, "1 N D"], dropout: Dropout
     ) -> tuple[Carry, Float[Array, "N R"], Float[Array, "B Q S"] | None]:
         """One word: the new carry, the vectors for the output layer, and the attention if there is any."""
-        inputs = jax.tree.map(lambda x: x[0], (self._project(wiring, embedded), self._masks(embedded, dropout)))
-        links, seen = directly(wiring, self.stack.hidden_size, self.dtype)
-        return *self.recurrence.whole(links, carry, *inputs), seen[0] if seen else None
+        inputs = jax.tree.map(lambda x: x[0], (self._project(invariants, embedded), self._masks(embedded, dropout)))
+        ops, seen = direct_ops(invariants, self.stack.hidden_size, self.dtype)
+        return *self.recurrence.whole(ops, carry, *inputs), seen[0] if seen else None
 
-    def loop(self, wiring: Wiring, carry: Carry, embedded: Float[Array, "T B D"], dropout: Dropout) -> Loop:
+    def loop(self, invariants: Invariants, carry: Carry, embedded: Float[Array, "T B D"], dropout: Dropout) -> Loop:
         """What a backend needs in order to run `recurrence` over known targets."""
         first, masks = self.stack.names[0], self._masks(embedded, dropout)
         outside = [f"{first}/input", f"{first}/bias"] if self.stack.is_plain else []
@@ -148,12 +148,12 @@ class Decoder(nnx.Module):
         def inside(parts: Mapping[str, Any]) -> dict[str, Any]:
             return {name: x for name, x in parts.items() if name not in outside}
 
-        matrices, vectors, scales = inside(wiring.matrices), inside(wiring.vectors), inside(masks.scales)
-        projected = jnp.concatenate(self._project(wiring, embedded), axis=-1)
-        return Loop(projected, matrices, vectors, carry, masks._replace(scales=scales), wiring.memory)
+        matrices, vectors, scales = inside(invariants.matrices), inside(invariants.vectors), inside(masks.scales)
+        projected = jnp.concatenate(self._project(invariants, embedded), axis=-1)
+        return Loop(projected, matrices, vectors, carry, masks._replace(scales=scales), invariants.memory)
 
     def __call__(
-        self, wiring: Wiring, carry: Carry, embedded: Float[Array, "T B D"], dropout: Dropout
+        self, invariants: Invariants, carry: Carry, embedded: Float[Array, "T B D"], dropout: Dropout
     ) -> tuple[Float[Array, "B T R"], Float[Array, "B T S"] | None]:
         """Every step of known targets. Whatever feeds nothing back is done for all steps at once, after the loop."""
         steps, rows, _ = embedded.shape
@@ -165,7 +165,7 @@ class Decoder(nnx.Module):
         if self.place in ("inside", "conditional"):
             # No update that attends is affine.
             backend = "scan" if self.stack.backend == "associative" else self.stack.backend
-            loop = self.loop(wiring, carry, embedded, dropout)
+            loop = self.loop(invariants, carry, embedded, dropout)
             if self.stack.runner:
                 features, attention = run_watched(self.recurrence, loop, self.stack.runner)
             else:
@@ -176,7 +176,7 @@ class Decoder(nnx.Module):
                 return features.swapaxes(0, 1), attention
         else:
             features = Features(self.stack(embedded, initial_state=carry.states, dropout=dropout).outputs, None)
-        links, seen = directly(wiring, self.stack.hidden_size, self.dtype)
+        ops, seen = direct_ops(invariants, self.stack.hidden_size, self.dtype)
         features, scale = jax.tree.map(by_sentence, (features, self._output_scale(embedded, dropout)))
-        output = scaled(self.recurrence.read_out(links, features), scale)
+        output = scaled(self.recurrence.read_out(ops, features), scale)
         return output.reshape(rows, steps, -1), seen[0] if seen else attention

@@ -18,7 +18,7 @@ from gru_research.cells.gates import Gates
 from gru_research.cells.state import States
 from gru_research.models.decoder_step import Carry, DecoderStep, Masks
 from gru_research.models.recurrent import Runner
-from gru_research.recurrence.links import Attended, Links, cut, directly
+from gru_research.recurrence.ops import Attended, Ops, cut, direct_ops
 from gru_research.recurrence.step import Controls, Loop, Observer, advance, scanned_step
 
 _SECOND = "second"
@@ -42,16 +42,16 @@ class TwoCells:
         return self.first.name
 
     def __call__(
-        self, links: Links, state: States, projected: list[Array], controls: Controls, observe: Observer = Gates.observe
+        self, ops: Ops, state: States, projected: list[Array], controls: Controls, observe: Observer = Gates.observe
     ) -> tuple[States, Array]:
         def one(index: int, cell: Cell, state: States, inputs: Array, prefix: str) -> States:
             def product(k: int, operand: Array) -> Array:
-                return links.multiply((index, k), operand)
+                return ops.multiply((index, k), operand)
 
             def prefixed(name: str, x: Array, is_gate: bool) -> Array:
                 return observe(prefix + name, x, is_gate)
 
-            return advance(cell, state, [inputs], product, links.vectors[index], controls, prefixed)[0]
+            return advance(cell, state, [inputs], product, ops.vectors[index], controls, prefixed)[0]
 
         inputs = cut(projected, [sum(cell.layout.input_widths) for cell in (self.first, self.second)])
         middle = one(0, self.first, state[1:], inputs[0], "")
@@ -67,10 +67,10 @@ class _WatchedStep(DecoderStep):
     inputs: dict[str, Array] = dataclasses.field(default_factory=dict)
     outputs: dict[str, Array] = dataclasses.field(default_factory=dict)
 
-    def _advance(self, links: Links, masks: Masks, name: str, state: States, projected: list[Array]) -> States:
+    def _advance(self, ops: Ops, masks: Masks, name: str, state: States, projected: list[Array]) -> States:
         if name == _SECOND:
             state = (self.outputs[self.layers[0].names[0]], *state[1:])
-        output, *others = super()._advance(links, masks, name, state, projected)
+        output, *others = super()._advance(ops, masks, name, state, projected)
         self.inputs[name], self.outputs[name] = jnp.concatenate(projected, axis=-1), output
         return output + self.zeros.get(name, 0), *others
 
@@ -89,8 +89,8 @@ def _scan(step: DecoderStep, loop: Loop, zeros: dict[str, Array]) -> tuple[Atten
 
     def body(carry: Carry, now: Any) -> tuple[Carry, Any]:
         watched = _WatchedStep(**vars(step), zeros=now[1])
-        links, attention = directly(loop.wiring, loop.shape[1], loop.projected.dtype)
-        carry, outputs = scanned_step(watched, links, attention, carry, now[0])
+        ops, attention = direct_ops(loop.invariants, loop.shape[1], loop.projected.dtype)
+        carry, outputs = scanned_step(watched, ops, attention, carry, now[0])
         return watched.without_zeros(carry), (outputs, watched.inputs)
 
     return lax.scan(body, loop.initial, (loop.inputs(), zeros))[1]

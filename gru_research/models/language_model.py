@@ -19,7 +19,7 @@ from gru_research.outputs.layer import OutputLayer, Params, Tokens
 VOCABULARY = "text"
 
 # For each layer, the states of its cell.
-States = list[tuple[Array, ...]]
+StackState = list[tuple[Array, ...]]
 
 
 class Reading(NamedTuple):
@@ -27,7 +27,7 @@ class Reading(NamedTuple):
 
     outputs: Float[Array, "T B H"]
     dropped: Float[Array, "T B H"]
-    states: States
+    states: StackState
 
 
 class LanguageModel(nnx.Module):
@@ -44,11 +44,11 @@ class LanguageModel(nnx.Module):
             self.readout = nnx.Param(jax.nn.initializers.lecun_normal()(rngs.params(), shape))
         self.output = output_parameters(rngs.params(), VOCABULARY, layer, width, self.tied)
 
-    def initial_states(self, rows: int) -> States:
+    def initial_states(self, rows: int) -> StackState:
         """The states at the start of a text."""
         return self.encoder.initial_state(rows)
 
-    def read(self, ids: Int[Array, "T B"], states: States, dropout: Dropout) -> Reading:
+    def read(self, ids: Int[Array, "T B"], states: StackState, dropout: Dropout) -> Reading:
         """Runs the layers over a window."""
         embedded = look_up(values(self.embedding), ids, self.layer.shards, self.scaled)
         embedded = dropout.apply("embedding", dropout.drop_words(embedded, ids), dropout.embedding)
@@ -78,7 +78,9 @@ class LanguageModel(nnx.Module):
                 return self.layer.loss(self._output_params(), tokens, smoothing, dropout)
             return self.layer.exact_loss(self._output_params(), tokens)
 
-    def step(self, ids: Int[Array, " B"], states: States, dropout: Dropout) -> tuple[Float[Array, "B V"], States]:
+    def step(
+        self, ids: Int[Array, " B"], states: StackState, dropout: Dropout
+    ) -> tuple[Float[Array, "B V"], StackState]:
         """Reads one token of each row. Returns the log-probabilities of the next, and the new states."""
         reading = self.read(ids[None], states, dropout)
         own_words = self.layer.predictor(self._output_params())(self._hidden(reading))[0]

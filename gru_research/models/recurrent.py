@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from gru_research.blocks.catalogue import plain
 from gru_research.blocks.definition import Block, find_block
 from gru_research.blocks.history import History
-from gru_research.blocks.layer import Layer, Place
+from gru_research.blocks.layer import Layer, StackPosition
 from gru_research.blocks.tracing import LayerSizes, trace_block
 from gru_research.cells.catalogue import find_cell
 from gru_research.cells.definition import Cell
@@ -81,9 +81,9 @@ class Recurrent(nnx.Module):
         self.runner: Runner | None = None
         self.layers: tuple[LayerSizes, ...] = ()
         for number in range(layers):
-            self._add_layer(Place(number, layers, hidden_size, bidirectional), rngs)
+            self._add_layer(StackPosition(number, layers, hidden_size, bidirectional), rngs)
 
-    def _add_layer(self, place: Place, rngs: nnx.Rngs) -> None:
+    def _add_layer(self, place: StackPosition, rngs: nnx.Rngs) -> None:
         @functools.cache
         def cell_at(input_size: int, width: int) -> Cell:
             return pinned(self.cell.sized(input_size, width))

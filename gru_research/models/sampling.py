@@ -13,23 +13,25 @@ from gru_research.core.mesh import on_each_device
 from gru_research.core.noise import Dropout
 from gru_research.core.runtime import NO_TRITON
 from gru_research.core.symbols import BOS, EOS, PAD, UNK
-from gru_research.models.blueprint import Blueprint, Params
-from gru_research.models.language_model import States
+from gru_research.models.language_model import StackState
+from gru_research.models.model_def import ModelDef, Params
 from gru_research.models.search import Member
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), compiler_options=NO_TRITON)
-def _step(blueprint: Blueprint, dropout: Dropout, params: Params, ids: Array, states: States) -> tuple[Array, States]:
-    def on_one_device(params: Params, ids: Array, states: States) -> tuple[Array, States]:
-        return blueprint.bind(params).step(ids, states, dropout)
+def _step(
+    model_def: ModelDef, dropout: Dropout, params: Params, ids: Array, states: StackState
+) -> tuple[Array, StackState]:
+    def on_one_device(params: Params, ids: Array, states: StackState) -> tuple[Array, StackState]:
+        return model_def.bind(params).step(ids, states, dropout)
 
     whole = PartitionSpec()
-    return on_each_device(on_one_device, blueprint.mesh, (blueprint.specs, whole, whole), whole)(params, ids, states)
+    return on_each_device(on_one_device, model_def.mesh, (model_def.specs, whole, whole), whole)(params, ids, states)
 
 
 def sample(model: Member, prompt: Sequence[int], temperature: float, seed: int) -> Iterator[int]:
     """Ids that continue `prompt` without end. EOS ends a line, and no other special id is drawn."""
-    rng, states = np.random.default_rng(seed), model.blueprint.bind(model.params).initial_states(1)
+    rng, states = np.random.default_rng(seed), model.model_def.bind(model.params).initial_states(1)
     unread = [EOS, *prompt]
     while True:
         for token in unread:

@@ -16,14 +16,14 @@ from gru_research.core.noise import Dropout
 from gru_research.core.runtime import NO_TRITON
 from gru_research.decoding.beam import Hypotheses, beam_search
 from gru_research.decoding.ensemble import Combination, ensemble, stacked
-from gru_research.models.blueprint import Blueprint, Params
+from gru_research.models.model_def import ModelDef, Params
 from gru_research.outputs.layer import Shortlist
 
 
 class Member(NamedTuple):
     """A trained model. `dropout` has no seed; it matters for zoneout, which is evaluated at its expectation."""
 
-    blueprint: Blueprint
+    model_def: ModelDef
     dropout: Dropout
     params: Params
 
@@ -31,7 +31,7 @@ class Member(NamedTuple):
 class SearchSettings(NamedTuple):
     """What fixes a compiled search, besides the shapes of its arguments."""
 
-    groups: tuple[tuple[Blueprint, Dropout], ...]
+    groups: tuple[tuple[ModelDef, Dropout], ...]
     combination: Combination
     beam_size: int
     longest: int
@@ -47,11 +47,11 @@ class Sources(NamedTuple):
     extra: Int[Array | np.ndarray, "B E"] | None
 
 
-def group(members: Sequence[Member]) -> dict[tuple[Blueprint, Dropout], list[int]]:
+def group(members: Sequence[Member]) -> dict[tuple[ModelDef, Dropout], list[int]]:
     """The indices of the members that have each shape."""
-    groups: dict[tuple[Blueprint, Dropout], list[int]] = {}
+    groups: dict[tuple[ModelDef, Dropout], list[int]] = {}
     for index, member in enumerate(members):
-        groups.setdefault((member.blueprint, member.dropout), []).append(index)
+        groups.setdefault((member.model_def, member.dropout), []).append(index)
     return groups
 
 
@@ -65,8 +65,8 @@ def search(settings: SearchSettings, params: list[list[Params]], weights: Array,
         # Every shard looks the candidates' rows up whole, so the search itself is not split.
         shards = Shards(mesh.shape[VOCAB] if shortlist is None else 1)
 
-        def begin(blueprint: Blueprint, dropout: Dropout, params: Params) -> Any:
-            return blueprint.bind(params).begin_search(sources.ids, settings.beam_size, shortlist, dropout)
+        def begin(model_def: ModelDef, dropout: Dropout, params: Params) -> Any:
+            return model_def.bind(params).begin_search(sources.ids, settings.beam_size, shortlist, dropout)
 
         begun = [
             begin(*kind, members[0])
@@ -93,12 +93,12 @@ def search(settings: SearchSettings, params: list[list[Params]], weights: Array,
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def attention(blueprint: Blueprint, dropout: Dropout, params: Params, source: Array, target: Array) -> Array:
+def attention(model_def: ModelDef, dropout: Dropout, params: Params, source: Array, target: Array) -> Array:
     """The attention `[B, T, S]` with which a model reads `source` while it is made to write `target`."""
 
     def on_one_device(params: Params, source: Array, target: Array) -> Array:
-        model = blueprint.bind(params)
+        model = model_def.bind(params)
         return model.decode(model.encode(source, dropout), target, dropout)[1]
 
     whole = PartitionSpec()
-    return on_each_device(on_one_device, blueprint.mesh, (blueprint.specs, whole, whole), whole)(params, source, target)
+    return on_each_device(on_one_device, model_def.mesh, (model_def.specs, whole, whole), whole)(params, source, target)

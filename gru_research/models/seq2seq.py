@@ -78,9 +78,9 @@ class Seq2Seq(nnx.Module):
     ) -> tuple[Float[Array, "B T R"], Float[Array, "B T S"]]:
         """For known targets, the vector from which each word is predicted, and the attention at that step."""
         previous = jnp.concatenate([jnp.full_like(target[:, :1], BOS), target[:, :-1]], axis=1)
-        wiring, carry = self.decoder.wire(encoded.states, encoded.mask), self.decoder.start(encoded.summary)
+        invariants, carry = self.decoder.invariants(encoded.states, encoded.mask), self.decoder.start(encoded.summary)
         embedded = self._embed("target", previous.T, dropout)
-        hidden, attention = self.decoder(wiring, carry, embedded, dropout.fold("decoder"))
+        hidden, attention = self.decoder(invariants, carry, embedded, dropout.fold("decoder"))
         return hidden, jnp.zeros((*target.shape, encoded.mask.shape[1])) if attention is None else attention
 
     def hidden(self, batch: Batch, dropout: Dropout) -> Float[Array, "B T R"]:
@@ -113,7 +113,7 @@ class Seq2Seq(nnx.Module):
     ) -> tuple[SearchStep, Any]:
         """The step function for these sources, and its initial state."""
         encoded, params, beams = self.encode(source, dropout), self._output_params(), (len(source), beam_size)
-        wiring = self.decoder.wire(encoded.states, encoded.mask)
+        invariants = self.decoder.invariants(encoded.states, encoded.mask)
         predict = (
             self.layer.predictor(params) if shortlist is None else self.layer.shortlist_predictor(params, shortlist)
         )
@@ -125,7 +125,7 @@ class Seq2Seq(nnx.Module):
         def step(state: Carry, words: Int[Array, "B K"]) -> Prediction:
             embedded = self._embed("target", words.reshape(1, -1), dropout)
             carry = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), state)
-            carry, hidden, attention = self.decoder.step(wiring, carry, embedded, dropout)
+            carry, hidden, attention = self.decoder.step(invariants, carry, embedded, dropout)
             attention = jnp.zeros((*beams, source.shape[1])) if attention is None else attention
             return Prediction(predict(as_beams(hidden)), widen(attention) * is_word[:, None], as_beams(carry))
 

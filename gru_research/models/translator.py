@@ -51,7 +51,7 @@ def _padded(rows: Iterable[Sequence[int] | np.ndarray], shape: tuple[int, int]) 
 
 
 def _attends(member: search.Member) -> bool:
-    return member.blueprint.bind(member.params).decoder.place != "none"
+    return member.model_def.bind(member.params).decoder.place != "none"
 
 
 def tokenized(vocabulary: Vocabulary, sentences: Iterable[str], first_line: int = 1) -> list[list[str]]:
@@ -110,7 +110,7 @@ class Translator:
 
     @functools.cached_property
     def _units(self) -> list[int]:
-        return [member.blueprint.bind(member.blueprint.shapes).encoder.hidden_size for member in self.members]
+        return [member.model_def.bind(member.model_def.shapes).encoder.hidden_size for member in self.members]
 
     def translate(self, sentences: Iterable[str], **options: Any) -> list[str]:
         """The best translation of each line; blank stays blank. The options are those of `n_best`."""
@@ -297,7 +297,7 @@ class Translator:
         )
         weights = np.array([self.weights[i] for indices in groups.values() for i in indices], np.float32)
         params = [[self.members[i].params for i in indices] for indices in groups.values()]
-        mesh = self.members[0].blueprint.mesh
+        mesh = self.members[0].model_def.mesh
         return search.search(settings, params, weights / weights.sum(), place_batch(pad_rows(sources, mesh), mesh))
 
     def _text(self, words: np.ndarray, sources: np.ndarray, source: list[str], how: Replacement) -> str:

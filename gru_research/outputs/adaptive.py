@@ -10,7 +10,7 @@ from jax import Array
 
 from gru_research.core.numerics import matmul, widen
 from gru_research.outputs import blocks
-from gru_research.outputs.layer import OutputLayer, Params, Predictor, Tokens
+from gru_research.outputs.layer import LogProbabilities, OutputLayer, Params, Tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Adaptive(OutputLayer):
             )
         return total + cross_entropy("head", tokens._replace(targets=head_targets), count)
 
-    def predictor(self, params: Params) -> Predictor:
+    def predictor(self, params: Params) -> LogProbabilities:
         def log_softmax(name: str, hidden: Array) -> Array:
             logits = widen(matmul(hidden, params[f"{name}_rows"].T, self.dtype))
             return jax.nn.log_softmax(logits + params[f"{name}_bias"][None, None])

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 
 from gru_research.core.numerics import matmul, widen
-from gru_research.outputs.layer import OutputLayer, Params, Predictor, Tokens
+from gru_research.outputs.layer import LogProbabilities, OutputLayer, Params, Tokens
 
 
-class Tree(NamedTuple):
+class WordTree(NamedTuple):
     """Words are nodes 0 to V - 1 and forks follow them, each after its children. The root is last.
 
     Attributes:
@@ -30,7 +30,7 @@ class Tree(NamedTuple):
     odds: np.ndarray
 
 
-def huffman(frequencies: np.ndarray) -> Tree:
+def huffman(frequencies: np.ndarray) -> WordTree:
     """The tree with the shortest mean path. Ties go by id, so equal counts give equal trees."""
     words = len(frequencies)
     fork, sign, depth = np.zeros((3, 2 * words - 1), np.int32)
@@ -43,7 +43,7 @@ def huffman(frequencies: np.ndarray) -> Tree:
         heapq.heappush(heap, (a + b, words + index))
     for node in range(2 * words - 3, -1, -1):
         depth[node] = depth[words + fork[node]] + 1
-    return Tree(fork, sign, depth, odds)
+    return WordTree(fork, sign, depth, odds)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Hierarchical(OutputLayer):
     """p(word) is the product of one binary choice at each fork on the way to it."""
 
     @functools.cached_property
-    def tree(self) -> Tree:
+    def tree(self) -> WordTree:
         """Built from the vocabulary's counts, so it need not be stored. Halves add exactly, on any machine."""
         return huffman(np.frombuffer(self.packed_counts, np.int64) + 0.5)
 
@@ -69,7 +69,7 @@ class Hierarchical(OutputLayer):
         logits = (params["forks"][forks] * widen(tokens.hidden)[None]).sum(-1) + params["fork_bias"][forks]
         return (tokens.weights * jnp.where(signs == 0, 0, jax.nn.softplus(-signs * logits)).sum(0)).sum()
 
-    def predictor(self, params: Params) -> Predictor:
+    def predictor(self, params: Params) -> LogProbabilities:
         tree, forks = self.tree, params["forks"].astype(self.dtype)
         order = np.argsort(tree.depth, kind="stable")
         position = np.argsort(order)

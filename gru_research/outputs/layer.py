@@ -16,7 +16,7 @@ from gru_research.core.noise import Dropout, Rate
 from gru_research.core.symbols import PAD
 
 Params = dict[str, Array]
-Predictor = Callable[[Float[Array, "B K R"]], Float[Array, "B K C"]]
+LogProbabilities = Callable[[Float[Array, "B K R"]], Float[Array, "B K C"]]
 
 # The log-probability of a word that cannot be chosen. It is finite, so that sums and differences stay numbers.
 IMPOSSIBLE = -1e30
@@ -89,10 +89,10 @@ class OutputLayer(abc.ABC):
         return self.exact_loss(params, tokens)
 
     @abc.abstractmethod
-    def predictor(self, params: Params) -> Predictor:
+    def predictor(self, params: Params) -> LogProbabilities:
         """A function from states to the log-probabilities of this shard's `shards.rows(size) / shards.count` words."""
 
-    def shortlist_predictor(self, params: Params, shortlist: Shortlist) -> Predictor:
+    def shortlist_predictor(self, params: Params, shortlist: Shortlist) -> LogProbabilities:
         """As `predictor`, over the candidates alone."""
         predict = self.predictor(params)
 

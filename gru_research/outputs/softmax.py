@@ -10,7 +10,7 @@ from jax import Array
 from gru_research.core.noise import Dropout, Rate, is_off
 from gru_research.core.numerics import matmul, widen
 from gru_research.outputs import blocks
-from gru_research.outputs.layer import IMPOSSIBLE, OutputLayer, Params, Predictor, Shortlist, Tokens, word_table
+from gru_research.outputs.layer import IMPOSSIBLE, LogProbabilities, OutputLayer, Params, Shortlist, Tokens, word_table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Softmax(OutputLayer):
     def loss(self, params: Params, tokens: Tokens, smoothing: Rate, noise: Dropout) -> Array:
         return self._cross_entropy(params, tokens, min(self.partition_size or self.size, self.size), smoothing)
 
-    def predictor(self, params: Params) -> Predictor:
+    def predictor(self, params: Params) -> LogProbabilities:
         table, rows = params["table"].astype(self.dtype), len(params["table"])
         bias = jnp.where(self.shards.first(rows) + jnp.arange(rows) < self.size, params["word_bias"], IMPOSSIBLE)
 
@@ -60,7 +60,7 @@ class Softmax(OutputLayer):
 
         return predict
 
-    def shortlist_predictor(self, params: Params, shortlist: Shortlist) -> Predictor:
+    def shortlist_predictor(self, params: Params, shortlist: Shortlist) -> LogProbabilities:
         (table, bias), (extra_table, extra_bias) = (
             (
                 self.shards.look_up(params["table"], ids).astype(self.dtype),

@@ -16,7 +16,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from gru_research.cells.state import States
 from gru_research.core import jaxprs
 from gru_research.probes.transition import StepFunction, Transition, flatten
-from gru_research.recurrence.links import Wiring
+from gru_research.recurrence.ops import Invariants
 from gru_research.recurrence.step import Controls, Inputs
 
 
@@ -27,7 +27,7 @@ class _Tape:
     weights. Arrays go by their identity, which stays unique since the tape holds them.
     """
 
-    def __init__(self, weights: Wiring, varying: Any) -> None:
+    def __init__(self, weights: Invariants, varying: Any) -> None:
         self.results: list[Sequence[Array]] = []
         self._recurrent = set(map(id, jax.tree.leaves(weights.matrices)))
         self._learned = set(map(id, jax.tree.leaves(weights)))

@@ -92,7 +92,7 @@ def _mark(module: str, name: str, cell: Cell, loop: Loop, reverse: bool) -> Unro
     controls = jax.tree.map(lambda x: jnp.broadcast_to(x, (steps, rows, *x.shape[2:])), controls)
     inputs = jax.tree.map(lambda x: x[::-1] if reverse else x, (projected, controls))
 
-    transition = Transition(cell, tuple(x.shape[1:] for x in loop.initial), loop.wiring)
+    transition = Transition(cell, tuple(x.shape[1:] for x in loop.initial), loop.invariants)
     operands, structure = jax.tree.flatten(Operands(transition, inputs, flatten(loop.initial)))
     outputs, final = (x.astype(dtype) for x in _layer.bind(*operands, call=LayerCall(module, name, reverse, structure)))
     return Unrolled(outputs[::-1] if reverse else outputs, transition.states(final))

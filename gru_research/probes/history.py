@@ -11,7 +11,7 @@ from gru_research.probes.model import PORTABLE, ProbedModel
 from gru_research.probes.options import SEQUENCES
 from gru_research.training.directory import PROBE_STEPS
 from gru_research.training.run import Run
-from gru_research.training.state import State
+from gru_research.training.state import TrainState
 from gru_research.training.task import make_task
 
 _log = logging.getLogger(__name__)
@@ -31,15 +31,15 @@ def _model_of(run: Run) -> ProbedModel | None:
         return None
 
 
-def record_gradients(run: Run, row: dict[str, float], state: State) -> None:
+def record_gradients(run: Run, row: dict[str, float], state: TrainState) -> None:
     """A `watcher` for `train`, which saves the gradient by lag with each row of metrics, for `probe` to show."""
     if run not in _models:
         _models[run] = _model_of(run)
     if (model := _models[run]) is None:
         return
     # Tables that were split over devices may have more spare rows.
-    last, blueprint = jax.device_get(state.last_arrays()), model.task.blueprint
-    tables = {name: last[name][: len(blueprint.shapes[name])] for name in blueprint.tables}
+    last, model_def = jax.device_get(state.last_arrays()), model.task.model_def
+    tables = {name: last[name][: len(model_def.shapes[name])] for name in model_def.tables}
     snapshot = model.record(last | tables).snapshot()
     (run.directory.path / PROBE_STEPS).mkdir(parents=True, exist_ok=True)
     run.directory.write(f"{PROBE_STEPS}/{run.step}.json", json.dumps(snapshot.to_json()))

@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
 from gru_research.core import fingerprints
-from gru_research.models.blueprint import Params
+from gru_research.models.model_def import Params
 from gru_research.models.recurrent import Recurrent, recurrent_modules
 from gru_research.probes.curves import Curve, Snapshot
 from gru_research.probes.gradient import gradient_by_lag
@@ -82,7 +82,7 @@ class ProbedModel:
 
     def _loss(self, arrays: Params, batch: Any, hyperparameters: Any) -> tuple[Array, Array]:
         """The summed loss and its count."""
-        model, dropout = self.task.blueprint.bind(arrays), self.task.config.model.dropout
+        model, dropout = self.task.model_def.bind(arrays), self.task.config.model.dropout
         modules = {path: x for path, x in recurrent_modules(model).items() if path in (self._modules or [path])}
         for path, module in modules.items():
             module.runner = functools.partial(mark_layer, module=path)
@@ -102,7 +102,7 @@ class ProbedModel:
             module.cell = module.cell.clamp(**clamps).cut(*(tap for tap in self._cuts if tap not in foreign))
 
     def _trace(self) -> tuple[Graph, list[Array]]:
-        shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in self.task.blueprint.shapes.items()}
+        shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in self.task.model_def.shapes.items()}
         graph, constants = trace(self._loss, shapes, self._batch, self._hyperparameters)
         if not graph.calls:
             raise NothingToProbe(f"There is nothing to probe: the loss of the task {self.task.name} runs no cell.")

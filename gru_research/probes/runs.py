@@ -125,7 +125,7 @@ def _findings(run: StoredRun, options: ProbeOptions) -> RunFindings:
     elif options.parameters == "initial":
         raise UserError(f"{run.config.train.init_from}, from which {run.directory} started, has changed or gone.")
     if options.parameters != "initial":
-        arrays = run.arrays(task.blueprint, options.parameters)
+        arrays = run.arrays(task.model_def, options.parameters)
         recorded = model.record(arrays)
 
     loss, recording, attending = recorded

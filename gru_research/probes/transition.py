@@ -17,7 +17,7 @@ from gru_research.cells.gates import Gates
 from gru_research.cells.state import States
 from gru_research.core import jaxprs
 from gru_research.models.decoder_probing import TwoCells
-from gru_research.recurrence.links import Wiring, directly
+from gru_research.recurrence.ops import Invariants, direct_ops
 from gru_research.recurrence.step import Inputs, Observer, take_step
 
 _SATURATING = ("tanh", "logistic")
@@ -34,7 +34,7 @@ class Transition:
 
     cell: Cell | TwoCells
     shapes: tuple[tuple[int, ...], ...]
-    weights: Wiring
+    weights: Invariants
 
     @property
     def sizes(self) -> list[int]:
@@ -60,7 +60,7 @@ class Transition:
         """The next states, each in its own shape."""
         step = self.cell if isinstance(self.cell, TwoCells) else functools.partial(take_step, self.cell)
         with jax.default_matmul_precision("highest"):
-            return step(directly(self.weights, self.sizes[0], jnp.float32)[0], states, *x, observe)[0]
+            return step(direct_ops(self.weights, self.sizes[0], jnp.float32)[0], states, *x, observe)[0]
 
     def __call__(self, state: Float[Array, "B N"], x: Inputs, observe: Observer = Gates.observe) -> Array:
         return flatten(self.advance(self.states(state), x, observe))

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from gru_research.cells.definition import Cell
 from gru_research.cells.state import States
-from gru_research.recurrence.links import directly
+from gru_research.recurrence.ops import direct_ops
 from gru_research.recurrence.step import Inputs, Loop, Step, Unrolled, take_step
 
 
@@ -73,7 +73,7 @@ def run(cell: Cell, loop: Loop, reverse: bool, remat: bool, accumulate: Callable
         steps, dtype = len(loop.projected), loop.projected.dtype
 
         def step(state: States, x: Inputs) -> States:
-            return take_step(cell, directly(loop.wiring, loop.shape[1], dtype)[0], state, *x)[0]
+            return take_step(cell, direct_ops(loop.invariants, loop.shape[1], dtype)[0], state, *x)[0]
 
         # Each state before and after each step, once its group is solved.
         before = [jnp.broadcast_to(x, (steps, *x.shape)) for x in loop.initial]

@@ -19,7 +19,7 @@ from gru_research.recurrence.fused import backend as fused
 from gru_research.recurrence.kernels.requirements import Obstacle, on_gpu
 from gru_research.recurrence.local import backend as local
 from gru_research.recurrence.no_gradient import refusing_gradient
-from gru_research.recurrence.preparation import Source
+from gru_research.recurrence.preparation import RawInputs
 from gru_research.recurrence.step import Loop, Step, Unrolled
 
 Backend = Literal["auto", "reference", "scan", "associative", "fused", "local"]
@@ -150,7 +150,7 @@ def run(
     reverse: Sequence[bool],
     backend: str = "auto",
     remat: bool = False,
-    sources: Sequence[Source | None] = (None, None),
+    sources: Sequence[RawInputs | None] = (None, None),
 ) -> list[Unrolled]:
     """Unrolls one direction, or both directions of a layer, which have the same shapes.
 

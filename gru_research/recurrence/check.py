@@ -20,7 +20,7 @@ from gru_research.core.noise import NO_DROPOUT
 from gru_research.recurrence import backends, no_gradient
 from gru_research.recurrence.derivative import derivative_errors
 from gru_research.recurrence.identity import pinned
-from gru_research.recurrence.links import plain_product
+from gru_research.recurrence.ops import plain_product
 from gru_research.recurrence.preparation import prepare, start_states
 from gru_research.recurrence.unroll import step, unroll
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax, tree
 
-from gru_research.recurrence.preparation import Source
+from gru_research.recurrence.preparation import RawInputs
 from gru_research.recurrence.step import Loop, Unrolled, every_step
 
 FEWEST_STEPS = 16
@@ -22,7 +22,7 @@ def pays(loop: Loop) -> bool:
     return steps >= FEWEST_STEPS and is_large
 
 
-def run(unroll: Callable[[Loop], Unrolled], loop: Loop, source: Source | None, reverse: bool) -> Unrolled:
+def run(unroll: Callable[[Loop], Unrolled], loop: Loop, source: RawInputs | None, reverse: bool) -> Unrolled:
     """`unroll(loop)`, a chunk of steps at a time. With a `source`, each chunk makes its own projections."""
     steps = len(loop.projected)
     timed = source.inputs if source else loop.projected, every_step(loop.controls, steps)

@@ -17,7 +17,7 @@ from gru_research.core.numerics import platform
 
 Operation = Callable[[Any, Array], Any]
 Apply = Callable[[str, Array], Any]
-Step = Callable[[Apply, Any, Any, tuple[Any, Any]], tuple[Any, Any]]
+ScanBody = Callable[[Apply, Any, Any, tuple[Any, Any]], tuple[Any, Any]]
 Sums = Mapping[tuple[str, int], int]
 
 # The steps that one trip of the compiled loop may take. On a GPU each trip costs a launch; on a CPU unrolling gains
@@ -101,7 +101,7 @@ def _for_backward_step(weight: Any, operands: Array | None) -> Callable[[], Any]
 class _Scan(NamedTuple):
     """The arguments of `deferred_scan` that are known while tracing."""
 
-    step: Step
+    step: ScanBody
     operations: Mapping[str, Operation]
     sums: Sums
     reverse: bool
@@ -211,7 +211,7 @@ def _backward(scan: _Scan, saved: _Residuals, cotangent: Any) -> tuple[Any, ...]
 
 
 def deferred_scan(
-    step: Step,
+    step: ScanBody,
     operations: Mapping[str, Operation],
     weights: Mapping[str, Any],
     constants: Any,

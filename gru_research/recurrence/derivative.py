@@ -18,10 +18,12 @@ from gru_research.core import jaxprs
 # A long step survives float32 arithmetic inside the function, and a short one a kink nearby. One has to agree.
 _STEPS = (1e-5, 1e-7, 1e-3)
 
-Arrays = Mapping[str, Any]
+NamedArrays = Mapping[str, Any]
 
 
-def _with_stops(function: Callable[[Arrays], Sequence[Array]], stop: Callable[[Array], Array]) -> Callable[..., Any]:
+def _with_stops(
+    function: Callable[[NamedArrays], Sequence[Array]], stop: Callable[[Array], Array]
+) -> Callable[..., Any]:
     """`function`, with `stop` in place of each `stop_gradient`."""
 
     def rule(equation: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
@@ -30,7 +32,7 @@ def _with_stops(function: Callable[[Arrays], Sequence[Array]], stop: Callable[[A
     return jaxprs.rewritten(function, rule)
 
 
-def derivative_errors(function: Callable[[Arrays], Any], point: Arrays) -> dict[str, float]:
+def derivative_errors(function: Callable[[NamedArrays], Any], point: NamedArrays) -> dict[str, float]:
     """For each array of `point`, the relative error of autodiff along a random direction."""
     rng = np.random.default_rng(2)
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
@@ -42,7 +44,7 @@ def derivative_errors(function: Callable[[Arrays], Any], point: Arrays) -> dict[
             return jnp.stack([jnp.vdot(*pair) for pair in zip(results, cotangents, strict=True)]).sum()
 
         @jax.jit
-        def value_at(moved: Arrays) -> Array:
+        def value_at(moved: NamedArrays) -> Array:
             constants: list[Array] = []
 
             def record(x: Array) -> Array:

@@ -14,7 +14,7 @@ from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.definition import Cell
 from gru_research.cells.parameters import init_cell
 from gru_research.core.fingerprints import Computation, Trace, Values, initial_values, noise, tracing
-from gru_research.recurrence.links import plain_product, product_name
+from gru_research.recurrence.ops import plain_product, product_name
 from gru_research.recurrence.preparation import joined_gates
 from gru_research.recurrence.step import advance, by_row
 

@@ -13,15 +13,15 @@ from jax import lax
 
 from gru_research.cells.definition import Cell
 from gru_research.recurrence import chunks, reference, scan
-from gru_research.recurrence.links import directly
-from gru_research.recurrence.preparation import Source, source_of
+from gru_research.recurrence.ops import direct_ops
+from gru_research.recurrence.preparation import RawInputs, source_of
 from gru_research.recurrence.step import Inputs, Loop, Unrolled, biased, scanned_step
 
 # The values in the projections of a loop that is run whole, as the reference runs it.
 _MOST_PROJECTED = 2**21
 
 
-def run(cell: Cell, loop: Loop, source: Source | None, reverse: bool, remat: bool) -> Unrolled:
+def run(cell: Cell, loop: Loop, source: RawInputs | None, reverse: bool, remat: bool) -> Unrolled:
     """`scan.run`, in the form that suits its use."""
     # Outside `jit` the projections have been computed already.
     raw = (source.params, source.inputs) if source and isinstance(loop.projected, jax.core.Tracer) else None
@@ -34,8 +34,8 @@ def _unroll(cell: Cell, reverse: bool, loop: Loop) -> Unrolled:
     def body(state: Any, x: Inputs) -> tuple[Any, Any]:
         gates, controls = x
         projected = biased(jnp.concatenate(gates, axis=-1), loop.bias, widths)
-        links = directly(loop.wiring, loop.shape[1], loop.projected.dtype)
-        return scanned_step(cell, *links, state, (projected, controls))
+        ops = direct_ops(loop.invariants, loop.shape[1], loop.projected.dtype)
+        return scanned_step(cell, *ops, state, (projected, controls))
 
     state, outputs = lax.scan(body, loop.initial, loop._replace(bias=None).inputs(widths), reverse=reverse)
     return Unrolled(outputs, state)

@@ -21,7 +21,7 @@ from gru_research.core.arrays import as_array, check_dtype
 from gru_research.core.errors import UserError
 from gru_research.core.noise import Dropout, is_off
 from gru_research.core.numerics import compute_dtype, matmul, platform
-from gru_research.recurrence.links import Widths, block_product, pieces, product_name
+from gru_research.recurrence.ops import Widths, block_product, pieces, product_name
 from gru_research.recurrence.step import Controls, Loop
 
 # A masked step is computed, then dropped, and a NaN there would reach the gradient as 0 * NaN. So what the padding
@@ -30,7 +30,7 @@ _PADDING = 0.125
 _MOST_IN_ONE_PRODUCT = 2**19
 
 
-class Source(NamedTuple):
+class RawInputs(NamedTuple):
     """A loop's raw `inputs` and its `params`, and how to `project` any stretch of the inputs, given its mask."""
 
     inputs: Float[Array, "T B D"]
@@ -172,7 +172,7 @@ def prepare(
     return Loop(projected, *loop_weights(layout, params, dtype), initial, controls, bias=input_bias(layout, params))
 
 
-def source_of(loop: Loop, cell: Cell, params: CellParams, inputs: Array, gates_apart: bool = False) -> Source:
-    """The `Source` of a loop that `prepare` made from these arguments."""
+def source_of(loop: Loop, cell: Cell, params: CellParams, inputs: Array, gates_apart: bool = False) -> RawInputs:
+    """The `RawInputs` of a loop that `prepare` made from these arguments."""
     widths = cell.layout.input_widths if gates_apart else cell.layout.pieces(math.prod(inputs.shape[:2]))
-    return Source(inputs, params, functools.partial(_projected, cell.layout, widths, params, loop.projected.dtype))
+    return RawInputs(inputs, params, functools.partial(_projected, cell.layout, widths, params, loop.projected.dtype))

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from gru_research.recurrence.links import directly
+from gru_research.recurrence.ops import direct_ops
 from gru_research.recurrence.step import Inputs, Loop, Step, Unrolled, scanned_step
 
 
@@ -15,7 +15,7 @@ def run(step: Step, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
     """Unrolls one direction."""
 
     def body(state: Any, x: Inputs) -> tuple[Any, Any]:
-        return scanned_step(step, *directly(loop.wiring, loop.shape[1], loop.projected.dtype), state, x)
+        return scanned_step(step, *direct_ops(loop.invariants, loop.shape[1], loop.projected.dtype), state, x)
 
     state, outputs = lax.scan(
         jax.checkpoint(body, prevent_cse=False) if remat else body, loop.initial, loop.inputs(), reverse=reverse

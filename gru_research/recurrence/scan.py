@@ -12,7 +12,7 @@ from gru_research.cells.layout import Layout
 from gru_research.core.numerics import platform
 from gru_research.recurrence import associative, reference
 from gru_research.recurrence.deferred import Apply, Sums, deferred_scan
-from gru_research.recurrence.links import Widths, deferrable, linked, product_name
+from gru_research.recurrence.ops import Widths, deferrable, deferred_ops, product_name
 from gru_research.recurrence.step import Inputs, Loop, Step, Unrolled, biased, scanned_step
 
 # With fewer values in a state, the extra operations for each separate gate cost more than they save.
@@ -54,12 +54,12 @@ def run(step: Step, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
             # Under `remat` a sum spares no memory, and spares the product only if it holds all of it.
             sums = {} if remat and gates == 1 else _sums(layout, gates)
         product_widths = {k: gates * layout.product_widths(k)[0] for k in loop.recurrent}
-    operations, weights, constants = deferrable(loop.wiring, product_widths)
+    operations, weights, constants = deferrable(loop.invariants, product_widths)
 
     def body(apply: Apply, constants: dict[str, Any], state: Any, x: Inputs) -> tuple[Any, Any]:
         if bias is not None:
             x = biased(jnp.concatenate(x[0], axis=-1), constants["bias"], input_widths), x[1]
-        return scanned_step(step, *linked(apply, constants, dtype), state, x)
+        return scanned_step(step, *deferred_ops(apply, constants, dtype), state, x)
 
     arguments = operations, weights, constants | {"bias": bias}, loop.initial, loop.inputs(input_widths)
     state, outputs = deferred_scan(body, *arguments, sums=sums, reverse=reverse, remat=remat)

@@ -13,12 +13,12 @@ from gru_research.cells.definition import Cell
 from gru_research.cells.gates import Gates, Linear
 from gru_research.cells.state import Shape, States
 from gru_research.core.errors import UserError
-from gru_research.recurrence.links import (
+from gru_research.recurrence.ops import (
     Attended,
-    Links,
+    Invariants,
     Memory,
+    Ops,
     Widths,
-    Wiring,
     cut,
     pieces,
     product_name,
@@ -63,7 +63,7 @@ class Composite(Protocol):
     def cell(self) -> Cell:
         """The cell that it is made of."""
 
-    def __call__(self, links: Links, state: Any, projected: list[Array], controls: Any, /) -> tuple[Any, Any]:
+    def __call__(self, ops: Ops, state: Any, projected: list[Array], controls: Any, /) -> tuple[Any, Any]:
         """The new state and the outputs."""
 
 
@@ -99,9 +99,9 @@ class Loop(NamedTuple):
         return first.shape[0], first.shape[-1]
 
     @property
-    def wiring(self) -> Wiring:
+    def invariants(self) -> Invariants:
         """What is the same at every step."""
-        return Wiring(self.recurrent, self.vectors, self.memory)
+        return Invariants(self.recurrent, self.vectors, self.memory)
 
     def inputs(self, widths: Widths | None = None) -> Inputs:
         """What a scan runs over, in `pieces` of these `widths`, or else as wide as the first state."""
@@ -205,17 +205,17 @@ def advance(
 
 
 def take_step(
-    step: Step, links: Links, state: Any, projected: list[Array], controls: Any, observe: Observer = Gates.observe
+    step: Step, ops: Ops, state: Any, projected: list[Array], controls: Any, observe: Observer = Gates.observe
 ) -> tuple[Any, Any]:
     """The new state and the outputs. `observe` sees the taps of a cell."""
     if isinstance(step, Cell):
-        return advance(step, state, projected, links.multiply, links.vectors, controls, observe)
-    return step(links, state, projected, controls)
+        return advance(step, state, projected, ops.multiply, ops.vectors, controls, observe)
+    return step(ops, state, projected, controls)
 
 
-def scanned_step(step: Step, links: Links, attention: list[Array], state: Any, x: Inputs) -> tuple[Any, Any]:
+def scanned_step(step: Step, ops: Ops, attention: list[Array], state: Any, x: Inputs) -> tuple[Any, Any]:
     """The body of a scan. Its outputs are in the compute type."""
-    state, outputs = take_step(step, links, state, *x)
+    state, outputs = take_step(step, ops, state, *x)
     outputs = tree.map(lambda y: y.astype(x[0][0].dtype), outputs)
     return state, Attended(outputs, *attention) if attention else outputs
 

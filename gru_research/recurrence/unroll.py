@@ -18,7 +18,7 @@ from gru_research.core.errors import UserError
 from gru_research.core.noise import NO_DROPOUT, Dropout
 from gru_research.recurrence import backends
 from gru_research.recurrence.identity import pinned
-from gru_research.recurrence.links import directly
+from gru_research.recurrence.ops import direct_ops
 from gru_research.recurrence.preparation import prepare, source_of
 from gru_research.recurrence.step import Unrolled, take_step
 
@@ -82,8 +82,8 @@ def step(
         raise UserError(f"inputs must be [B, D], not {inputs.shape}.")
     cell = sized_for(find_cell(cell), params, inputs.shape[-1])
     loop = prepare(cell, check_params(cell, params), inputs[None], None, None, state, NO_DROPOUT, dtype)
-    links, _ = directly(loop.wiring, loop.shape[1], loop.projected.dtype)
-    return take_step(cell, links, loop.initial, *jax.tree.map(lambda x: x[0], loop.inputs()))[0]
+    ops, _ = direct_ops(loop.invariants, loop.shape[1], loop.projected.dtype)
+    return take_step(cell, ops, loop.initial, *jax.tree.map(lambda x: x[0], loop.inputs()))[0]
 
 
 def to_time_major(

@@ -45,7 +45,7 @@ class ParameterCounter:
         config = config.override(changes).check()
         key = json.dumps([config.flat("result"), config.data.files])
         if key not in self._counts:
-            self._counts[key] = self._task(config).blueprint.size
+            self._counts[key] = self._task(config).model_def.size
         return self._counts[key]
 
     def _task(self, config: Config) -> Task:

@@ -26,22 +26,22 @@ from gru_research.data.sources import SPLITS
 from gru_research.data.token_stream import TokenStream, learn_vocabulary, load_stream, prompt_ids, spell_out
 from gru_research.data.vocabulary import Vocabulary
 from gru_research.data.windows import Windows, evaluation_windows
-from gru_research.models.blueprint import arrays_of
 from gru_research.models.language_model import (
     VOCABULARY,
     LanguageModel,
     Reading,
-    States,
+    StackState,
     activation_penalty,
     temporal_penalty,
 )
+from gru_research.models.model_def import arrays_of
 from gru_research.models.sampling import sample
 from gru_research.models.search import Member
 from gru_research.recurrence.step import by_row
 from gru_research.training.config import Config
 from gru_research.training.directory import RunDirectory
 from gru_research.training.objective import evaluation_dropout
-from gru_research.training.task import Loss, Partition, ProbeBatch, Task, task
+from gru_research.training.task import ActiveRows, Loss, ProbeBatch, Task, task
 
 _log = logging.getLogger(__name__)
 _VOCABULARY_FILE = f"{VOCABULARY}.vocabulary.json"
@@ -152,11 +152,11 @@ class LanguageModelTask(Task):
         is_corrected = self.config.output.correct_partitions
         return batch | ({"log_shares": Whole(self._partitions.log_shares(rows))} if is_corrected else {})
 
-    def partition_of(self, step: int) -> Partition | None:
+    def partition_of(self, step: int) -> ActiveRows | None:
         if not self._partitions:
             return None
         number, rows, _ = self._partitions.at(step)
-        return Partition(number, {VOCABULARY: rows})
+        return ActiveRows(number, {VOCABULARY: rows})
 
     def batches_per_epoch(self) -> int:
         return len(self._windows)
@@ -183,10 +183,10 @@ class LanguageModelTask(Task):
         """Rows of words mean something only under the vocabulary that they were trained with."""
         return name.startswith("encoder/") or (origin.path / _VOCABULARY_FILE).exists()
 
-    def initial_carry(self, model: LanguageModel) -> States:
+    def initial_carry(self, model: LanguageModel) -> StackState:
         return model.initial_states(self.config.data.batch_size)
 
-    def loss(self, model: LanguageModel, batch: dict[str, Any], carry: States, dropout: Dropout) -> Loss:
+    def loss(self, model: LanguageModel, batch: dict[str, Any], carry: StackState, dropout: Dropout) -> Loss:
         dropout = dataclasses.replace(dropout, locked=self.config.model.dropout.locked)
         targets, rows = batch["targets"].T, len(batch["targets"])
         weights = jnp.asarray(batch.get("weights", batch["targets"] != PAD), jnp.float32).T
@@ -230,7 +230,7 @@ class LanguageModelTask(Task):
         rates, context = self.config.model.dropout, prompt_ids(prompt, self.vocabulary)
         if UNK in context:
             _log.warning(f"{context.count(UNK)} of the prompt's {len(context)} pieces are unknown to the model.")
-        member = Member(self.blueprint, evaluation_dropout(rates.kind, rates.horizontal), arrays_of(model))
+        member = Member(self.model_def, evaluation_dropout(rates.kind, rates.horizontal), arrays_of(model))
         ids = itertools.islice(sample(member, context, temperature, seed), length)
         return spell_out(ids, self.vocabulary, prompt)
 

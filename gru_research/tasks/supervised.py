@@ -23,7 +23,7 @@ from gru_research.data.dataset import INPUT_FILES, TARGET_FILES, Dataset
 from gru_research.data.examples import Examples
 from gru_research.data.npz import TargetKind
 from gru_research.data.vocabulary import Vocabulary
-from gru_research.models.blueprint import Blueprint, Params, arrays_of
+from gru_research.models.model_def import ModelDef, Params, arrays_of
 from gru_research.models.predictor import Pooling, Predictor
 from gru_research.training.config import Config
 from gru_research.training.directory import RunDirectory
@@ -156,7 +156,7 @@ class _Supervised(Task):
         examples, arrays = self.data.encode(given.take(filled), "the input"), arrays_of(model)
         noise = evaluation_dropout(self.config.model.dropout.kind, self.config.model.dropout.horizontal)
         for slot in self._evaluation_slots(examples):
-            outputs = np.asarray(_outputs(self.blueprint, noise, arrays, self._batch(examples, slot)))
+            outputs = np.asarray(_outputs(self.model_def, noise, arrays, self._batch(examples, slot)))
             for index, row in zip(slot[1], outputs, strict=False):
                 decoded = self._decode(row[: examples.lengths[index]])
                 predictions[filled[index]] = decoded if self.per_step else decoded[0]
@@ -179,8 +179,8 @@ class _Supervised(Task):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _outputs(blueprint: Blueprint, dropout: Dropout, arrays: Params, batch: Batch) -> Array:
-    return blueprint.bind(arrays)(batch["inputs"], batch["mask"], dropout)
+def _outputs(model_def: ModelDef, dropout: Dropout, arrays: Params, batch: Batch) -> Array:
+    return model_def.bind(arrays)(batch["inputs"], batch["mask"], dropout)
 
 
 @task

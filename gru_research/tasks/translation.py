@@ -28,7 +28,7 @@ from gru_research.data.vocabulary import SPECIALS, Vocabulary
 from gru_research.decoding.config import MODEST_BATCH
 from gru_research.evaluation.bleu import bleu_metric, run_bleu
 from gru_research.formats.tables import is_table
-from gru_research.models.blueprint import Params, arrays_of
+from gru_research.models.model_def import Params, arrays_of
 from gru_research.models.search import Member
 from gru_research.models.seq2seq import Seq2Seq
 from gru_research.models.translator import Translator, tokenized
@@ -36,7 +36,7 @@ from gru_research.tasks.trained_translator import TrainedTranslator
 from gru_research.training.config import Config
 from gru_research.training.directory import RunDirectory
 from gru_research.training.objective import evaluation_dropout
-from gru_research.training.task import Loss, Partition, ProbeBatch, Task, task
+from gru_research.training.task import ActiveRows, Loss, ProbeBatch, Task, task
 
 _log = logging.getLogger(__name__)
 _SIDES = ("source", "target")
@@ -146,11 +146,11 @@ class TranslationTask(Task):
         correction = {"log_shares": Whole(partition.log_shares)} if self.config.output.correct_partitions else {}
         return pad_rows(batch, self.mesh) | correction
 
-    def partition_of(self, step: int) -> Partition | None:
+    def partition_of(self, step: int) -> ActiveRows | None:
         if not self._partitions:
             return None
         found, _ = self._partitions.at(step)
-        return Partition(found.index, {"source": found.source_rows, "target": found.target_rows})
+        return ActiveRows(found.index, {"source": found.source_rows, "target": found.target_rows})
 
     def batches_per_epoch(self) -> int:
         return (self._partitions or self._batches).steps_per_epoch
@@ -180,7 +180,7 @@ class TranslationTask(Task):
     def member(self, arrays: Params) -> Member:
         """The model with these arrays, as a search takes it."""
         dropout = self.config.model.dropout
-        return Member(self.blueprint, evaluation_dropout(dropout.kind, dropout.horizontal), arrays)
+        return Member(self.model_def, evaluation_dropout(dropout.kind, dropout.horizontal), arrays)
 
     def _translator(self, model: Seq2Seq) -> Translator:
         members = [self.member(arrays_of(model))]

@@ -15,7 +15,7 @@ from gru_research.core.errors import UserError
 from gru_research.core.fingerprints import Computation, Trace, Values, initial_values, noise, tracing
 from gru_research.core.mesh import one_abstract_device
 from gru_research.core.noise import Dropout
-from gru_research.models.blueprint import Blueprint, Params, arrays_of
+from gru_research.models.model_def import ModelDef, Params, arrays_of
 from gru_research.models.recurrent import Recurrent
 from gru_research.recurrence import backends
 from gru_research.recurrence.identity import cell_computation
@@ -58,7 +58,7 @@ class UserCode:
         if not self._built:
             with tracing(), self._config.noting_reads() as reads:
                 task = make_task(self._kind, self._config, self._cell, one_abstract_device(), self._stored)
-                _ = self._config.data.task, task.blueprint
+                _ = self._config.data.task, task.model_def
             self._built = task, reads
         return self._built
 
@@ -74,35 +74,35 @@ class UserCode:
 
         def with_derivative(params: Params, inputs: Any, seed: Any, rate: Any) -> Any:
             outputs, pull_back = jax.vjp(
-                lambda p, x: blueprint.bind(p)(x, dropout=Dropout(seed, rate)).outputs, params, inputs
+                lambda p, x: model_def.bind(p)(x, dropout=Dropout(seed, rate)).outputs, params, inputs
             )
             return outputs, pull_back(jnp.cos(outputs))
 
         with tracing(), backends.by_definition(), self._config.noting_reads() as reads:
-            blueprint = Blueprint(stack, one_abstract_device())
+            model_def = ModelDef(stack, one_abstract_device())
             inputs = jax.ShapeDtypeStruct((_BLOCK_STEPS, 2, model.hidden_size), jnp.float32)
-            trace = Trace(with_derivative, *noise((blueprint.shapes, inputs)), np.uint32(0), np.float32(0))
+            trace = Trace(with_derivative, *noise((model_def.shapes, inputs)), np.uint32(0), np.float32(0))
             start = initial_values(lambda key: arrays_of(stack(nnx.Rngs(key))))
         return Computation([trace, start], self._values(reads))
 
     def task(self) -> Computation:
         """The initial values, the loss with its gradient, the evaluation and the summary."""
         (task, built), kind = self._task(), self._config.model.dropout.kind
-        blueprint, hyperparameters, sums = task.blueprint, hyperparameters_of(self._config), dict[str, Any]()
+        model_def, hyperparameters, sums = task.model_def, hyperparameters_of(self._config), dict[str, Any]()
 
         def losses(params: Params, batch: Any, hyperparameters: Any) -> Any:
-            variables = blueprint.split(arrays_of(task.model(nnx.Rngs(0))))[1]
+            variables = model_def.split(arrays_of(task.model(nnx.Rngs(0))))[1]
             carry = fresh_carry(task, params | variables)
 
             def loss(params: Params, dropout: Any) -> Any:
-                return objective(task, blueprint.bind(params | variables), batch, carry, dropout, hyperparameters)
+                return objective(task, model_def.bind(params | variables), batch, carry, dropout, hyperparameters)
 
             training = jax.grad(loss, has_aux=True)(params, training_dropout(kind, hyperparameters, np.int32(0)))
             _, evaluation = loss(params, evaluation_dropout(kind, hyperparameters["model.dropout.horizontal"]))
             sums.update(evaluation.sums)
             return training, evaluation
 
-        params = blueprint.split(blueprint.shapes)[0]
+        params = model_def.split(model_def.shapes)[0]
         params = jax.tree.map(lambda x, like: x.astype(like.dtype), noise(params), params)
         # The program shows how the rates are used. At 0 the samples are the same in a release that has more rates.
         rates = jax.tree.map(np.zeros_like, hyperparameters)
@@ -130,7 +130,7 @@ class UserCode:
     def optimizer(self) -> Computation:
         """A few updates of parameters with the names of the model's, and small shapes."""
         (task, built), config = self._task(), self._config.optimizer
-        shapes = task.blueprint.split(task.blueprint.shapes)[0]
+        shapes = task.model_def.split(task.model_def.shapes)[0]
         small = {
             name: jax.ShapeDtypeStruct([min(n, _WIDEST) for n in x.shape], jnp.float32) for name, x in shapes.items()
         }

@@ -59,18 +59,18 @@ def check_batches(task: Task, count: int) -> None:
 
 def trace_loss(task: Task) -> TracedLoss:
     """Traces the loss of the first batch, which refuses one that is malformed."""
-    if not task.blueprint.trained:
+    if not task.model_def.trained:
         raise UserError(f"The model of the task {task.name} has no nnx.Param to train.")
 
     def loss(share: Share, arrays: Any, batch: Any, carry: Any, hyperparameters: Any) -> tuple[Outcome, Any]:
         dropout = training_dropout(task.config.model.dropout.kind, hyperparameters, np.int32(0), share.first_row)
-        value, outcome = objective(task, task.blueprint.bind(arrays), batch, carry, dropout, hyperparameters)
+        value, outcome = objective(task, task.model_def.bind(arrays), batch, carry, dropout, hyperparameters)
         return outcome, value
 
     def first_step(arrays: Any, batch: Any, hyperparameters: Any) -> Any:
         return on_mesh(task, loss)(arrays, batch, fresh_carry(task, arrays), hyperparameters)
 
-    arguments = task.blueprint.shapes, training_batch(task, 0), hyperparameters_of(task.config)
+    arguments = task.model_def.shapes, training_batch(task, 0), hyperparameters_of(task.config)
     with backends.by_definition():
         traced, (outcome, _) = jax.make_jaxpr(first_step, return_shape=True)(*arguments)
     return TracedLoss(fingerprints.hash_of(traced), list(outcome.sums))

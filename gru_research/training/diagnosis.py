@@ -10,13 +10,13 @@ from jax import Array
 
 from gru_research.cells.definition import Cell
 from gru_research.core.mesh import DATA, VOCAB, place_batch
-from gru_research.models.blueprint import Params
+from gru_research.models.model_def import Params
 from gru_research.models.recurrent import Recurrent, recurrent_modules
 from gru_research.recurrence import backends
 from gru_research.recurrence.step import Loop, Unrolled
 from gru_research.training.feed import training_batch
 from gru_research.training.objective import Outcome, Share, hyperparameters_of, objective, on_mesh, training_dropout
-from gru_research.training.state import State
+from gru_research.training.state import TrainState
 from gru_research.training.task import Task
 
 
@@ -50,15 +50,15 @@ def _watch(
     return results
 
 
-def culprit(task: Task, state: State, number: int) -> str:
+def culprit(task: Task, state: TrainState, number: int) -> str:
     """Says what is first not finite, on the batch `number`: a parameter, a layer or a gradient."""
     if found := bad_parameter(state.params):
         return found
-    blueprint, labels = task.blueprint, list[str]()
+    model_def, labels = task.model_def, list[str]()
 
     def flags(watching: bool, share: Share, arrays: Params, batch: Any, carry: Any, hyperparameters: Any) -> Any:
         dropout = training_dropout(task.config.model.dropout.kind, hyperparameters, jnp.int32(number), share.first_row)
-        (params, variables), model, seen = blueprint.split(arrays), blueprint.bind(arrays), dict[str, Array]()
+        (params, variables), model, seen = model_def.split(arrays), model_def.bind(arrays), dict[str, Array]()
         for path, stack in recurrent_modules(model).items() if watching else ():
             stack.runner = functools.partial(_watch, seen, path, stack)
 
@@ -66,7 +66,7 @@ def culprit(task: Task, state: State, number: int) -> str:
             return objective(task, model, batch, carry, dropout, hyperparameters)
 
         seen["the loss"], outcome = loss(model)
-        gradients = jax.grad(lambda params: loss(blueprint.bind(params | variables))[0])(params)
+        gradients = jax.grad(lambda params: loss(model_def.bind(params | variables))[0])(params)
         seen |= {f"the gradient of the parameter {name}": x for name, x in gradients.items()}
         seen |= {f"the gradient norm of the parameter {name}": jnp.vdot(x, x) for name, x in gradients.items()}
         labels[:] = seen

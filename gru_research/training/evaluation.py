@@ -8,7 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from gru_research.core.mesh import place, place_batch
-from gru_research.models.blueprint import Params
+from gru_research.models.model_def import Params
 from gru_research.training.feed import host_batch
 from gru_research.training.objective import (
     Outcome,
@@ -31,7 +31,7 @@ def scores(task: Task, programs: Programs, arrays: Params, split: str) -> dict[s
 
     def one_batch(share: Share, arrays: Params, batch: Any, carry: Any, hyperparameters: Any) -> tuple[Outcome, None]:
         dropout = evaluation_dropout(kind, hyperparameters["model.dropout.horizontal"])
-        _, outcome = objective(task, task.blueprint.bind(arrays), batch, carry, dropout, hyperparameters)
+        _, outcome = objective(task, task.model_def.bind(arrays), batch, carry, dropout, hyperparameters)
         return Outcome(share.sum(outcome.sums), {}, outcome.carry), None
 
     carry = programs.call("carry", functools.partial(fresh_carry, task), arrays, out_shardings=whole)
@@ -48,5 +48,5 @@ def scores(task: Task, programs: Programs, arrays: Params, split: str) -> dict[s
         for name, value in sums.items():
             totals[name] += float(value)
     means = means_of(totals)
-    found = means | task.summarise(dict(means)) | task.further_scores(task.blueprint.bind(arrays), split)
+    found = means | task.summarise(dict(means)) | task.further_scores(task.model_def.bind(arrays), split)
     return {name: value if isinstance(value, str) else float(value) for name, value in found.items()}

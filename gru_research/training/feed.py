@@ -19,7 +19,7 @@ from gru_research.core.arguments import describe
 from gru_research.core.errors import UserError
 from gru_research.core.mesh import DATA, batch_specs, place, rows_of
 from gru_research.training.programs import shape_of
-from gru_research.training.task import Partition, Task
+from gru_research.training.task import ActiveRows, Task
 
 _log = logging.getLogger(__name__)
 _MOST_BATCHES, _MOST_BYTES = 32, 2**23
@@ -87,10 +87,10 @@ class Feed:
 
     def __init__(self, tasks: Sequence[Task], end: int) -> None:
         self._tasks, self._mesh, self._end = tasks, tasks[0].mesh, end
-        self._ready: dict[int, tuple[Partition | None, Buffer]] = {}
+        self._ready: dict[int, tuple[ActiveRows | None, Buffer]] = {}
         self._shapes: set[Hashable] = set()
 
-    def at(self, number: int) -> tuple[Partition | None, Buffer]:
+    def at(self, number: int) -> tuple[ActiveRows | None, Buffer]:
         """The partition of the batch `number`, and a buffer on the device that holds that batch."""
         if number not in self._ready:
             self._ready = self._send(number)
@@ -102,7 +102,7 @@ class Feed:
         batches = (host_batch(task, batch) for batch in task.batch_of_each_shape(range(first, self._end)))
         return [self._placed({first: [batch] * len(self._tasks)}) for batch in batches]
 
-    def _send(self, first: int) -> dict[int, tuple[Partition | None, Buffer]]:
+    def _send(self, first: int) -> dict[int, tuple[ActiveRows | None, Buffer]]:
         """Looks ahead until the buffer of some shape is full."""
         partitions, by_shape = {}, collections.defaultdict[Hashable, dict[int, list[Any]]](dict)
         for number in range(first, self._end):
@@ -115,7 +115,7 @@ class Feed:
         if len(self._shapes) < _MANY_SHAPES <= len(self._shapes | by_shape.keys()):
             _log.warning(f"The task {self._tasks[0].name} has batches of {_MANY_SHAPES} shapes, and each is compiled.")
         self._shapes |= by_shape.keys()
-        ready: dict[int, tuple[Partition | None, Buffer]] = {}
+        ready: dict[int, tuple[ActiveRows | None, Buffer]] = {}
         for alike in by_shape.values():
             buffer = self._placed(alike)
             ready |= {number: (partitions[number], buffer) for number in alike}

@@ -5,7 +5,7 @@ import logging
 import jax
 
 from gru_research.core.errors import UserError
-from gru_research.models.blueprint import Params
+from gru_research.models.model_def import Params
 from gru_research.training import checkpoints
 from gru_research.training.config import Config
 from gru_research.training.directory import RunDirectory
@@ -34,19 +34,19 @@ def origin_fingerprint(config: Config) -> str:
 
 def taken_arrays(task: Task) -> Params:
     """Those of the origin's best arrays that have the name and the shape of one in the model, if the task agrees."""
-    config, blueprint = task.config, task.blueprint
+    config, model_def = task.config, task.model_def
     if not config.train.init_from:
         return {}
-    origin, whole = RunDirectory(config.train.init_from), jax.NamedSharding(blueprint.mesh, jax.P())
+    origin, whole = RunDirectory(config.train.init_from), jax.NamedSharding(model_def.mesh, jax.P())
 
     def fits(name: str, theirs: jax.ShapeDtypeStruct) -> bool:
-        ours = blueprint.shapes.get(name)
+        ours = model_def.shapes.get(name)
         if ours is None or ours.dtype != theirs.dtype or not task.takes_from(origin, name):
             return False
-        if name not in blueprint.tables:
+        if name not in model_def.tables:
             return ours.shape == theirs.shape
         # A table's spare rows depend on the mesh.
-        spare = len(theirs) - blueprint.tables[name].words
+        spare = len(theirs) - model_def.tables[name].words
         return ours.shape[1:] == theirs.shape[1:] and 0 <= spare < 8 * origin.identity().config.mesh.vocab
 
     def wanted(step: int, notes: object) -> checkpoints.Tree:
@@ -56,7 +56,7 @@ def taken_arrays(task: Task) -> Params:
         fitting[:] = [name for name, x in theirs.items() if fits(name, x)]
         return {
             entry: {
-                name: blueprint.shapes[name] if name in fitting else x.update(sharding=whole)
+                name: model_def.shapes[name] if name in fitting else x.update(sharding=whole)
                 for name, x in theirs.items()
             }
         }
@@ -65,13 +65,13 @@ def taken_arrays(task: Task) -> Params:
     found = checkpoints.read_latest(origin, wanted)
     assert found is not None
     (arrays,) = found.arrays.values()
-    taken = [name for name in blueprint.trained if name in fitting]
+    taken = [name for name in model_def.trained if name in fitting]
     if not taken:
         raise UserError(
             f"No parameter of {origin} fits this model, by name and shape. Give the settings of its model again, such "
             "as model.cell and model.hidden_size."
         )
     _log.info(f"Took from {origin}: {', '.join(taken)}.")
-    if fresh := [name for name in blueprint.trained if name not in fitting]:
+    if fresh := [name for name in model_def.trained if name not in fitting]:
         _log.warning(f"Not taken, since {origin} has none that fits, and so fresh: {', '.join(fresh)}.")
     return {name: arrays[name] for name in fitting}

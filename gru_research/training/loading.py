@@ -19,7 +19,7 @@ from gru_research.core.fingerprints import Computation
 from gru_research.core.runtime import explaining_memory
 from gru_research.core.text import PathLike
 from gru_research.decoding.ensemble import Combination
-from gru_research.models.blueprint import Blueprint, Params
+from gru_research.models.model_def import ModelDef, Params
 from gru_research.training import checkpoints, evaluation
 from gru_research.training.computations import UserCode, configured_cell
 from gru_research.training.config import TASKS, Config
@@ -89,11 +89,11 @@ class StoredRun:
         with fingerprints.revision(self.revision):
             return make_task(self.kind, config, self.cell, config.mesh.build(), self.directory)
 
-    def arrays(self, blueprint: Blueprint, which: Parameters = "best") -> Params:
-        """One set of parameters and other variables from the newest checkpoint, laid out for `blueprint`."""
+    def arrays(self, model_def: ModelDef, which: Parameters = "best") -> Params:
+        """One set of parameters and other variables from the newest checkpoint, laid out for `model_def`."""
 
         def wanted(step: int, notes: Any) -> checkpoints.Tree:
-            return {self.directory.best_entry(step) if which == "best" else which: blueprint.shapes}
+            return {self.directory.best_entry(step) if which == "best" else which: model_def.shapes}
 
         with explaining_memory("Split the vocabulary over several devices with --mesh_vocab."):
             found = checkpoints.read_latest(self.directory, wanted)
@@ -115,12 +115,12 @@ class Trained:
     def __init__(self, run: StoredRun, parameters: Parameters = "best", shards: int = 1) -> None:
         self.run, self.directory, self.config = run, run.directory, run.config
         self.task = run.task({"mesh.vocab": shards})
-        self.arrays = run.arrays(self.task.blueprint, parameters)
+        self.arrays = run.arrays(self.task.model_def, parameters)
 
     @functools.cached_property
     def model(self) -> Any:
         """The module with the trained arrays."""
-        model = self.task.blueprint.bind(self.arrays)
+        model = self.task.model_def.bind(self.arrays)
         model.eval()
         return model
 
@@ -150,7 +150,7 @@ class Trained:
             refuse_unread(unread_settings(config, self.task.setting_topics) & changes.keys(), [self.task.name])
         with explaining_memory("Lower data.batch_size or data.length."), config.noting_reads() as reads:
             task = self.run.task(config)
-            self._check_fits(task.blueprint, changes)
+            self._check_fits(task.model_def, changes)
             with fingerprints.revision(self.run.revision):
                 scores = evaluation.scores(task, Programs(), self.arrays, split)
         # A user's task has only now shown all that it reads.
@@ -162,8 +162,8 @@ class Trained:
             raise UserError(f"{self.directory} has no {split} set. Name a file to score.")
         return scores | task.baselines()
 
-    def _check_fits(self, blueprint: Blueprint, changes: Mapping[str, Any]) -> None:
-        if any(name not in self.arrays or x.shape != self.arrays[name].shape for name, x in blueprint.shapes.items()):
+    def _check_fits(self, model_def: ModelDef, changes: Mapping[str, Any]) -> None:
+        if any(name not in self.arrays or x.shape != self.arrays[name].shape for name, x in model_def.shapes.items()):
             raise UserError(f"With {', '.join(changes)} changed, the model has other parameters than the trained one.")
 
     def predict(self, inputs: Any, encoding: str = "utf-8") -> list[Any]:

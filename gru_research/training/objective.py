@@ -15,7 +15,7 @@ from gru_research.core.arguments import describe
 from gru_research.core.errors import UserError
 from gru_research.core.mesh import DATA, batch_specs, on_each_device, rows_of
 from gru_research.core.noise import Dropout, Rate
-from gru_research.models.blueprint import Params, arrays_of
+from gru_research.models.model_def import Params, arrays_of
 from gru_research.training.config import Config
 from gru_research.training.task import Loss, Task
 
@@ -65,7 +65,7 @@ def means_of(sums: Mapping[str, Any]) -> dict[str, float]:
 
 def fresh_carry(task: Task, arrays: Params) -> Any:
     """The task's `initial_carry`, as arrays."""
-    carry = task.initial_carry(task.blueprint.bind(arrays))
+    carry = task.initial_carry(task.model_def.bind(arrays))
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), carry)
 
 
@@ -85,7 +85,7 @@ def objective(
     metrics = {f"metric/{name}": jnp.asarray(value, jnp.float32) for name, value in loss.metrics.items()}
     # The next step must take the types that this one took.
     carry = jax.tree.map(lambda old, new: jnp.asarray(new).astype(old.dtype), carry, loss.carry)
-    outcome = Outcome({"loss": total, "weight": count, **metrics}, task.blueprint.split(arrays_of(model))[1], carry)
+    outcome = Outcome({"loss": total, "weight": count, **metrics}, task.model_def.split(arrays_of(model))[1], carry)
     return total if loss.penalty is None else total + count * loss.penalty, outcome
 
 
@@ -132,7 +132,7 @@ def on_mesh(task: Task, function: Callable[..., tuple[Outcome, Any]], specs: Any
             return function(share if split else Share(), *arguments)
 
         carried = PartitionSpec(DATA) if split else whole
-        inputs = (task.blueprint.specs, batch_specs(batch, mesh), carried, *[whole] * len(rest))
+        inputs = (task.model_def.specs, batch_specs(batch, mesh), carried, *[whole] * len(rest))
         outputs = (Outcome(whole, whole, carried), whole if specs is None else specs)  # type: ignore[arg-type]
         return on_each_device(on_one_device, mesh, inputs, outputs)(arrays, batch, carry, *rest)
 

@@ -17,7 +17,7 @@ from gru_research.core import cluster, fingerprints
 from gru_research.core.errors import UserError, unknown
 from gru_research.core.mesh import VOCAB
 from gru_research.core.text import PathLike
-from gru_research.models.blueprint import Params
+from gru_research.models.model_def import Params
 from gru_research.training import checkpoints, contract, evaluation, fine_tuning, version_1
 from gru_research.training.admission import check_directory, define_run
 from gru_research.training.config import Config
@@ -26,7 +26,7 @@ from gru_research.training.directory import FORMAT_VERSION, UNCHANGED, RunDirect
 from gru_research.training.metrics import MetricsLog
 from gru_research.training.objective import means_of
 from gru_research.training.programs import shared_programs
-from gru_research.training.state import State
+from gru_research.training.state import TrainState
 from gru_research.training.status import read_status
 from gru_research.training.task import make_task
 from gru_research.training.update import Update
@@ -136,12 +136,12 @@ class Run:
         """Its step, alone or as the first of a `pack`."""
         return Update(self.task, self._sums, shared_programs(self.program_key), pack)
 
-    def begin(self) -> State:
+    def begin(self) -> TrainState:
         """The state of the last checkpoint, or a fresh one."""
         task, (program, self._sums) = self.task, contract.trace_loss(self.task)
         static = {key: value for key, value in self.config.flat("result").items() if key not in _ON_THE_HOST}
         settings = json.dumps([static, task.steps_per_epoch(), self.config.model.backend, self.config.model.remat])
-        self.program_key: Hashable = (task.name, task.blueprint, program, self.definition.revision, settings)
+        self.program_key: Hashable = (task.name, task.model_def, program, self.definition.revision, settings)
         update = self.update()
         if task.partition_of(0) or task.mesh.shape[VOCAB] > 1:
             update.check_rows()
@@ -153,7 +153,7 @@ class Run:
         self._resources.callback(self._checkpoints.close)
         return state
 
-    def _resume(self, like: State) -> State | None:
+    def _resume(self, like: TrainState) -> TrainState | None:
         shapes = like.entries() | {"best": like.last_arrays()}
         found = checkpoints.read_latest(
             self.directory,
@@ -166,7 +166,7 @@ class Run:
             entries, notes = version_1.migrate_checkpoint(entries, notes, shapes)
         self.step, self.progress, self._best = found.step, Progress(**notes), entries["best"]
         _log.info(f"Resuming {self.directory} from step {self.step:,}.")
-        return State.of_entries(entries, self.task.blueprint)
+        return TrainState.of_entries(entries, self.task.model_def)
 
     def _store_identity(self) -> None:
         directory, stored = self.directory, self._stored
@@ -189,7 +189,7 @@ class Run:
             check_directory(self.definition, self.directory, self._stored)
             self._check_progress()
 
-    def _rows_of_unbroken_run(self, state: State) -> list[dict[str, Any]]:
+    def _rows_of_unbroken_run(self, state: TrainState) -> list[dict[str, Any]]:
         """The rows of metrics up to this step, less what only ending here added."""
         rows = [row for row in self.directory.metrics() if row["step"] <= self.step]
         if rows and rows[-1]["step"] == self.step and not self.is_due(self.train.valid_every):
@@ -211,7 +211,7 @@ class Run:
 
         return bool(scores) and (not self.progress.best or merit(scores) > merit(self.progress.best))
 
-    def validate(self, state: State) -> dict[str, float]:
+    def validate(self, state: TrainState) -> dict[str, float]:
         """Scores the averaged parameters. On schedule, it keeps them if they are the best so far."""
         found = self._scores(state.averaged_arrays(), "valid")
         progress, scores = self.progress, {name: value for name, value in found.items() if isinstance(value, float)}
@@ -238,16 +238,16 @@ class Run:
         self._metrics.add(row)
         return row
 
-    def _scheduled_best(self, state: State) -> Params:
+    def _scheduled_best(self, state: TrainState) -> Params:
         return self._best if self.progress.best else state.averaged_arrays()
 
-    def save(self, state: State) -> None:
+    def save(self, state: TrainState) -> None:
         """Starts a checkpoint."""
         self._metrics.flush()
         entries = state.entries() | {"best": self._scheduled_best(state)}
         self._checkpoints.save(checkpoints.Checkpoint(self.step, entries, dataclasses.asdict(self.progress)))
 
-    def finish(self, state: State, update: Update) -> dict[str, Any]:
+    def finish(self, state: TrainState, update: Update) -> dict[str, Any]:
         """Saves, tests the best parameters, and writes `results.json`."""
         # A run that resumes at its last step takes no step after which to validate.
         if self._last_scores is None and self.step and not self.is_due(self.train.valid_every):
@@ -259,7 +259,7 @@ class Run:
         status = "stopped_early" if self.stopped_early else "finished"
         results = {"status": status, "steps": self.step, "best_step": best_step, "metric": list(self.metric)}
         results |= scores | self._scores(best, "test") | self.task.baselines()
-        results |= self.task.further_results(self.task.blueprint.bind(best), self.directory) | self._setting(update)
+        results |= self.task.further_results(self.task.model_def.bind(best), self.directory) | self._setting(update)
         self._checkpoints.wait()
         with cluster.together():
             self.directory.save_results(results)
@@ -286,7 +286,7 @@ class Run:
     def _setting(self, update: Update) -> dict[str, Any]:
         progress, mesh = self.progress, self.task.mesh
         return {
-            "parameters": self.task.blueprint.size,
+            "parameters": self.task.model_def.size,
             "target_tokens_per_second": progress.tokens / progress.seconds if progress.seconds else None,
             "train_seconds": progress.seconds,
             "compile_seconds": progress.compile_seconds,

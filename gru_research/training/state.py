@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from gru_research.models.blueprint import Blueprint, Params
+from gru_research.models.model_def import ModelDef, Params
 
 
 class Pending(NamedTuple):
@@ -16,7 +16,7 @@ class Pending(NamedTuple):
     batches: Array
 
 
-class State(NamedTuple):
+class TrainState(NamedTuple):
     """All that a step changes.
 
     Attributes:
@@ -55,13 +55,13 @@ class State(NamedTuple):
         return models | {"optimizer": self.optimizer, "carry": self.carry, "counters": counters}
 
     @classmethod
-    def of_entries(cls, entries: dict[str, Any], blueprint: Blueprint) -> "State":
+    def of_entries(cls, entries: dict[str, Any], model_def: ModelDef) -> "TrainState":
         """The inverse of `entries`."""
-        (params, variables), (averaged, _) = blueprint.split(entries["last"]), blueprint.split(entries["averaged"])
+        (params, variables), (averaged, _) = model_def.split(entries["last"]), model_def.split(entries["averaged"])
         return cls(params, averaged, variables, entries["optimizer"], entries["carry"], **entries["counters"])
 
 
-def table_at(path: Any, x: Any, params: Params, blueprint: Blueprint) -> str | None:
+def table_at(path: Any, x: Any, params: Params, model_def: ModelDef) -> str | None:
     """The word table whose rows the array `x` at `path` has, as the table's average and its moments do."""
     keys = (key.key for key in path if isinstance(key, jax.tree_util.DictKey))
-    return next((name for name in keys if name in blueprint.tables and x.shape == params[name].shape), None)
+    return next((name for name in keys if name in model_def.tables and x.shape == params[name].shape), None)

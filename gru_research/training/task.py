@@ -20,7 +20,7 @@ from gru_research.core.errors import UserError
 from gru_research.core.noise import Dropout, Rate
 from gru_research.core.text import PathLike
 from gru_research.data.sources import file_digest
-from gru_research.models.blueprint import Blueprint, Params, arrays_of
+from gru_research.models.model_def import ModelDef, Params, arrays_of
 from gru_research.training.config import TASKS, Config
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Loss:
     carry: Any = None
 
 
-class Partition(NamedTuple):
+class ActiveRows(NamedTuple):
     """A stretch of training that sees only some `rows` of each vocabulary. `index` tells it from the others."""
 
     index: Any
@@ -139,15 +139,15 @@ class Task(abc.ABC):
         return self.config.model.changed_cell(self._plain_cell)
 
     @functools.cached_property
-    def blueprint(self) -> Blueprint:
+    def model_def(self) -> ModelDef:
         """The structure of the model."""
-        return Blueprint(self.model, self.mesh)
+        return ModelDef(self.model, self.mesh)
 
     def with_config(self, config: Config, cell: Cell) -> "Task":
         """A copy that shares its data, for settings which differ only in the model."""
         twin = copy.copy(self)
         twin.config, twin._plain_cell = config, cell
-        for derived in ("cell", "blueprint"):
+        for derived in ("cell", "model_def"):
             vars(twin).pop(derived, None)
         return twin
 
@@ -165,7 +165,7 @@ class Task(abc.ABC):
         """How many batches pass over the data once. 0: the task has no epochs."""
         return 0
 
-    def partition_of(self, step: int) -> Partition | None:
+    def partition_of(self, step: int) -> ActiveRows | None:
         """The rows of the word tables to which the ids of batch `step` refer. None: all of them."""
         return None
 
@@ -280,12 +280,12 @@ def make_task(kind: type[Task], config: Config, cell: Cell, mesh: Mesh, stored: 
 def initial_arrays(task: Task, seed: Array | int) -> Params:
     """The arrays of a fresh model. It can be compiled."""
     key = jax.random.key(seed)
-    arrays, blueprint = arrays_of(task.model(nnx.Rngs(key))), task.blueprint
+    arrays, model_def = arrays_of(task.model(nnx.Rngs(key))), task.model_def
     if bound := task.config.model.uniform_init:
-        for number, name in enumerate(blueprint.trained):
+        for number, name in enumerate(model_def.trained):
             x = arrays[name]
             # A table's spare rows stay zero, and its words start alike on every mesh.
-            drawn = x[: blueprint.tables[name].words] if name in blueprint.tables else x
+            drawn = x[: model_def.tables[name].words] if name in model_def.tables else x
             uniform = jax.random.uniform(jax.random.fold_in(key, number), drawn.shape, x.dtype, -bound, bound)
             arrays[name] = x.at[: len(uniform)].set(uniform) if x.ndim else uniform
     return arrays

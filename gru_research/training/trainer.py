@@ -27,13 +27,13 @@ from gru_research.training.feed import Feed, packed
 from gru_research.training.interrupts import Interrupts
 from gru_research.training.progress import Report, progress_bar
 from gru_research.training.run import Diverged, Run
-from gru_research.training.state import State
+from gru_research.training.state import TrainState
 from gru_research.training.update import compiles_ahead, step_hyperparameters
 from gru_research.training.working_set import WorkingSet
 
 Ending = dict[str, Any] | Diverged
 # Sees each row of metrics with its run and that run's state, and may raise to end training.
-Watcher = Callable[[Run, dict[str, float], State], None]
+Watcher = Callable[[Run, dict[str, float], TrainState], None]
 
 _log = logging.getLogger(__name__)
 _stack = jax.jit(lambda trees: jax.tree.map(lambda *x: jnp.stack(x), *trees))
@@ -72,7 +72,7 @@ def train_pack(
                 Run(config, path, resources, traced, in_sweep) for config, path in zip(configs, workdirs, strict=True)
             ]
         endings: dict[Run, Ending] = {}
-        starts: dict[Hashable, dict[Run, State]] = {}
+        starts: dict[Hashable, dict[Run, TrainState]] = {}
         for run in runs:
             if run.is_complete:
                 _log.info(f"{run.directory} is already trained.")
@@ -93,14 +93,14 @@ def train_pack(
 class _Loop:
     """Runs that are at the same step. The host waits for the device only where it logs, validates or saves."""
 
-    def __init__(self, states: dict[Run, State], watcher: Watcher | None) -> None:
+    def __init__(self, states: dict[Run, TrainState], watcher: Watcher | None) -> None:
         self.runs, self.watcher = list(states), watcher
         first = self.runs[0]
-        self.train, self.blueprint, self.step = first.train, first.task.blueprint, first.step
+        self.train, self.model_def, self.step = first.train, first.task.model_def, first.step
         self.update = first.update([run.config for run in self.runs])
         self.state = self.update.enter(_stack(list(states.values())) if self.update.packed else states[first])
         states.clear()
-        self.working_set = WorkingSet(self.blueprint)
+        self.working_set = WorkingSet(self.model_def)
         self.endings: dict[Run, Ending] = {}
         self.feed = Feed([run.task for run in self.runs], self.train.steps * self.train.accumulate)
         self._upcoming = self.feed.of_each_shape(self.step * self.train.accumulate) if compiles_ahead() else []
@@ -109,19 +109,19 @@ class _Loop:
     def _place_hyperparameters(self) -> None:
         self._rate_scales = [run.progress.rate_scale for run in self.runs]
         each = [step_hyperparameters(run.config, run.progress.rate_scale) for run in self.runs]
-        self.hyperparameters = place(packed(each), self.blueprint.mesh, PartitionSpec())
+        self.hyperparameters = place(packed(each), self.model_def.mesh, PartitionSpec())
 
-    def _own(self, run: Run) -> State:
+    def _own(self, run: Run) -> TrainState:
         return _member(self.state, self.runs.index(run)) if self.update.packed else self.state
 
-    def _state_of(self, run: Run) -> State:
+    def _state_of(self, run: Run) -> TrainState:
         self.state = self.working_set.leave(self.state)
         return self._own(run)
 
     def run(self) -> dict[Run, Ending]:
         """Trains until every run has finished, stopped early or diverged."""
         interrupts = Interrupts()
-        _log.info(f"Training {self.blueprint.size:,} parameters on {self.blueprint.mesh.devices.flat[0].device_kind}.")
+        _log.info(f"Training {self.model_def.size:,} parameters on {self.model_def.mesh.devices.flat[0].device_kind}.")
         with interrupts.catching(), progress_bar(self.train.steps, self.runs[0].metric[0]) as report:
             while self.step < self.train.steps and self._active():
                 stop = self._train_until_due(interrupts, report)
@@ -150,7 +150,7 @@ class _Loop:
             self.state, self._upcoming = program(self.state, buffer, self.hyperparameters), []
             compiling += seconds
             # Simulated devices share a few threads. With steps queued, their collectives can take all and deadlock.
-            if platform() == "cpu" and self.blueprint.mesh.size > 1:
+            if platform() == "cpu" and self.model_def.mesh.size > 1:
                 jax.block_until_ready(self.state)
         self.step += 1
         return compiling

@@ -18,7 +18,7 @@ from gru_research.core import fingerprints
 from gru_research.core.errors import UserError
 from gru_research.core.mesh import VOCAB
 from gru_research.core.runtime import NO_TRITON, UNTUNED
-from gru_research.models.blueprint import Params, layer_of
+from gru_research.models.model_def import Params, layer_of
 from gru_research.recurrence.backends import record_backends
 from gru_research.training.config import Config
 from gru_research.training.feed import Buffer
@@ -33,7 +33,7 @@ from gru_research.training.objective import (
     training_dropout,
 )
 from gru_research.training.programs import Programs, shape_of
-from gru_research.training.state import Pending, State, table_at
+from gru_research.training.state import Pending, TrainState, table_at
 from gru_research.training.task import Task, initial_arrays
 
 _ROW = 1024
@@ -62,9 +62,9 @@ class Update:
     """
 
     def __init__(self, task: Task, sums: Sequence[str], programs: Programs, pack: Sequence[Config] = ()) -> None:
-        self.task, self.config, self.blueprint = task, task.config, task.blueprint
+        self.task, self.config, self.model_def = task, task.config, task.model_def
         self.programs, self.packed, self._sums = programs, len(pack) > 1, sums
-        self.layers = list(dict.fromkeys(map(layer_of, self.blueprint.trained)))
+        self.layers = list(dict.fromkeys(map(layer_of, self.model_def.trained)))
         # What is zero in every run is left out of the program.
         values = [hyperparameters_of(config) for config in pack or [task.config]]
         self._off = {key: 0.0 for key in values[0] if key != "seed" and not any(each[key] for each in values)}
@@ -75,25 +75,25 @@ class Update:
         rate = optimizer.rate(hyperparameters["peak_rate"], self.task.steps_per_epoch())
         return rate, optimizer.rule(rate, (hyperparameters | self._off)["optimizer.weight_decay"])
 
-    def _start(self, arrays: Params, hyperparameters: Hyperparameters) -> State:
-        params, variables = self.blueprint.split(arrays)
+    def _start(self, arrays: Params, hyperparameters: Hyperparameters) -> TrainState:
+        params, variables = self.model_def.split(arrays)
         window = {name: jnp.zeros((), jnp.float32) for name in (*self._sums, *_STATISTICS)}
         window["layers"] = jnp.zeros(len(self.layers), jnp.float32)
         optimizer = jax.tree.map(_strongly_typed, self._optimizer(hyperparameters)[1].init(params))
         step, failed = jnp.zeros((), jnp.int32), jnp.zeros((), bool)
-        return State(params, params, variables, optimizer, fresh_carry(self.task, arrays), window, step, failed)
+        return TrainState(params, params, variables, optimizer, fresh_carry(self.task, arrays), window, step, failed)
 
-    def _with_shardings(self, state: State) -> State:
+    def _with_shardings(self, state: TrainState) -> TrainState:
         def placed(path: Any, x: Any) -> jax.ShapeDtypeStruct:
-            spec = PartitionSpec(VOCAB) if table_at(path, x, state.params, self.blueprint) else PartitionSpec()
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(self.blueprint.mesh, spec))
+            spec = PartitionSpec(VOCAB) if table_at(path, x, state.params, self.model_def) else PartitionSpec()
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(self.model_def.mesh, spec))
 
         return jax.tree.map_with_path(placed, state)
 
     @functools.cached_property
-    def shapes(self) -> State:
+    def shapes(self) -> TrainState:
         """The shapes and shardings of one run's state."""
-        start = jax.eval_shape(self._start, self.blueprint.shapes, step_hyperparameters(self.config))
+        start = jax.eval_shape(self._start, self.model_def.shapes, step_hyperparameters(self.config))
         return self._with_shardings(start)
 
     def check_rows(self) -> None:
@@ -102,20 +102,20 @@ class Update:
         taller = {
             name: jax.ShapeDtypeStruct((2 * len(x), *x.shape[1:]), x.dtype)
             for name, x in params.items()
-            if name in self.blueprint.tables
+            if name in self.model_def.tables
         }
         grown = jax.tree.leaves(jax.eval_shape(init, params | taller))
         for (path, x), other in zip(jax.tree.leaves_with_path(self.shapes.optimizer), grown, strict=True):
-            if x.shape != other.shape and not table_at(path, x, params, self.blueprint):
+            if x.shape != other.shape and not table_at(path, x, params, self.model_def):
                 raise UserError(
                     f"The optimiser {self.config.optimizer.name} has a factored state, which cannot be split by word. "
                     "Use another, or neither output.kind=partitioned nor mesh.vocab."
                 )
 
-    def start(self, taken: Params) -> State:
+    def start(self, taken: Params) -> TrainState:
         """One run's state before its first step, with the arrays `taken` from another run in place of fresh ones."""
 
-        def start(hyperparameters: Hyperparameters, taken: Params) -> State:
+        def start(hyperparameters: Hyperparameters, taken: Params) -> TrainState:
             return self._start(initial_arrays(self.task, hyperparameters["seed"]) | taken, hyperparameters)
 
         arguments = step_hyperparameters(self.config), taken
@@ -127,7 +127,7 @@ class Update:
             self.programs.compiled[key] = traced.lower().compile(UNTUNED)
         return self.programs.compiled[key](*arguments)
 
-    def enter(self, state: State) -> State:
+    def enter(self, state: TrainState) -> TrainState:
         """`state` in the form that the step takes."""
         if "train.average_decay" in self._off:
             state = state._replace(averaged=None)
@@ -136,7 +136,7 @@ class Update:
             state = state._replace(pending=jax.tree.map(jnp.zeros_like, Pending(state.params, sums, state.step)))
         return state
 
-    def batch_number(self, state: State) -> Array:
+    def batch_number(self, state: TrainState) -> Array:
         """The number of the batch whose turn it is."""
         return state.step * self.config.train.accumulate + (state.pending.batches if state.pending else 0)
 
@@ -144,12 +144,12 @@ class Update:
         self, share: Share, arrays: Params, batch: Any, carry: Any, hyperparameters: Hyperparameters, number: Array
     ) -> tuple[Outcome, tuple[Array, Params]]:
         """One batch's outcome, objective and gradient. These two are means, unless more batches are to follow."""
-        params, variables = self.blueprint.split(arrays)
+        params, variables = self.model_def.split(arrays)
         hyperparameters = {**hyperparameters, **self._off}
         dropout = training_dropout(self.config.model.dropout.kind, hyperparameters, number, share.first_row)
 
         def of_params(params: Params) -> tuple[Array, Outcome]:
-            model = self.blueprint.bind(params | variables)
+            model = self.model_def.bind(params | variables)
             return objective(self.task, model, batch, carry, dropout, hyperparameters)
 
         value, pull_back, outcome = jax.vjp(of_params, params, has_aux=True)
@@ -163,7 +163,7 @@ class Update:
         gradients = {
             name: jnp.abs(g) if jnp.iscomplexobj(g) else g.astype(jnp.float32) for name, g in gradients.items()
         }
-        apart = [name for name in gradients if name in self.blueprint.tables or jax.default_backend() == "cpu"]
+        apart = [name for name in gradients if name in self.model_def.tables or jax.default_backend() == "cpu"]
         sums = [jnp.vdot(gradients[name], gradients[name])[None] for name in apart]
         rows = {
             name: jnp.pad(g.ravel(), (0, -g.size % _ROW)).reshape(-1, _ROW)
@@ -177,8 +177,13 @@ class Update:
         return jnp.where(owners == np.arange(len(self.layers))[:, None], jnp.concatenate(sums)[None], 0).sum(1)
 
     def _apply(
-        self, state: State, gradients: Params, sums: dict[str, Array], hyperparameters: Hyperparameters, **extras: Any
-    ) -> State:
+        self,
+        state: TrainState,
+        gradients: Params,
+        sums: dict[str, Array],
+        hyperparameters: Hyperparameters,
+        **extras: Any,
+    ) -> TrainState:
         """Clips the mean gradient, and updates the parameters, their average and the statistics."""
         squares = self._squared_norms(gradients)
         norm, most = jnp.sqrt(squares.sum()), (hyperparameters | self._off)["optimizer.clip_norm"]
@@ -203,11 +208,11 @@ class Update:
             params=params, averaged=averaged, optimizer=optimizer, window=window, step=step, failed=failed
         )
 
-    def _accumulate(self, state: State, new: Pending, apply: Callable[..., State]) -> State:
+    def _accumulate(self, state: TrainState, new: Pending, apply: Callable[..., TrainState]) -> TrainState:
         """Adds one batch to those that are pending, and updates if it is the last."""
         pending: Pending = jax.tree.map(jnp.add, state.pending, new)
 
-        def update() -> State:
+        def update() -> TrainState:
             scale = _reciprocal(pending.sums["weight"])
             gradients = _like(jax.tree.map(functools.partial(jnp.multiply, scale), pending.gradients), state.params)
             updated = apply(state, gradients, pending.sums, value=scale * pending.sums["loss"])
@@ -217,9 +222,9 @@ class Update:
             pending.batches == self.config.train.accumulate, update, lambda: state._replace(pending=pending)
         )
 
-    def step(self, state: State, batch: Any, hyperparameters: Hyperparameters) -> State:
+    def step(self, state: TrainState, batch: Any, hyperparameters: Hyperparameters) -> TrainState:
         """One batch of one run."""
-        specs = PartitionSpec(), self.blueprint.split(self.blueprint.specs)[0]
+        specs = PartitionSpec(), self.model_def.split(self.model_def.specs)[0]
         differentiate = on_mesh(self.task, self._differentiate, specs)
 
         def at(params: Params) -> tuple[Outcome, tuple[Array, Params]]:
@@ -238,11 +243,13 @@ class Update:
             new = apply(new, gradients, outcome.sums, value=value, value_fn=lambda params: at(params)[1][0])
         return jax.tree.map(functools.partial(jnp.where, new.failed), state._replace(failed=new.failed), new)
 
-    def next_step(self, state: State, buffer: Buffer, hyperparameters: Hyperparameters) -> State:
+    def next_step(self, state: TrainState, buffer: Buffer, hyperparameters: Hyperparameters) -> TrainState:
         """`step`, on the batch whose turn it is."""
         return self.step(state, buffer.at(self.batch_number(state)), hyperparameters)
 
-    def compile(self, state: State, buffers: Sequence[Buffer], hyperparameters: Hyperparameters) -> tuple[Any, float]:
+    def compile(
+        self, state: TrainState, buffers: Sequence[Buffer], hyperparameters: Hyperparameters
+    ) -> tuple[Any, float]:
         """`next_step` for the first buffer's shape, and the seconds that were spent compiling just now.
 
         The shapes of the other buffers are compiled at the same time, on other cores: see `compiles_ahead`.

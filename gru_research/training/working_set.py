@@ -13,9 +13,9 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from gru_research.core.mesh import VOCAB, Shards, on_each_device
-from gru_research.models.blueprint import Blueprint
-from gru_research.training.state import State, table_at
-from gru_research.training.task import Partition
+from gru_research.models.model_def import ModelDef
+from gru_research.training.state import TrainState, table_at
+from gru_research.training.task import ActiveRows
 
 # For each vocabulary: the arrays that have its rows, by their position among the leaves of the state; some row ids.
 Tables = dict[str, dict[int, Array]]
@@ -55,7 +55,7 @@ def put_rows(mesh: Mesh, tables: Tables, rows: Rows, parts: Tables) -> Tables:
     return jax.lax.with_sharding_constraint(replaced, jax.NamedSharding(mesh, _SPECS[0]))
 
 
-def _with_tables(state: State, tables: Tables) -> State:
+def _with_tables(state: TrainState, tables: Tables) -> TrainState:
     leaves, structure = jax.tree.flatten(state)
     for arrays in tables.values():
         for position, x in arrays.items():
@@ -66,20 +66,20 @@ def _with_tables(state: State, tables: Tables) -> State:
 class WorkingSet:
     """Holds the whole tables while the state holds one partition's rows."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint, self._mesh = blueprint, blueprint.mesh
-        self._partition: Partition | None = None
+    def __init__(self, model_def: ModelDef) -> None:
+        self._model_def, self._mesh = model_def, model_def.mesh
+        self._partition: ActiveRows | None = None
         self._whole: Tables = {}
         self._rows: Rows = {}
 
-    def _tables(self, state: State) -> Tables:
+    def _tables(self, state: TrainState) -> Tables:
         tables: Tables = {}
         for position, (path, x) in enumerate(jax.tree.leaves_with_path(state)):
-            if name := table_at(path, x, state.params, self._blueprint):
-                tables.setdefault(self._blueprint.tables[name].vocabulary, {})[position] = x
+            if name := table_at(path, x, state.params, self._model_def):
+                tables.setdefault(self._model_def.tables[name].vocabulary, {})[position] = x
         return tables
 
-    def enter(self, state: State, partition: Partition | None) -> State:
+    def enter(self, state: TrainState, partition: ActiveRows | None) -> TrainState:
         """`state` with only the rows of `partition`, if there is one."""
         if partition is None or (self._partition and self._partition.index == partition.index):
             return state
@@ -91,7 +91,7 @@ class WorkingSet:
         }
         return _with_tables(state, take_rows(self._mesh, self._whole, self._rows))
 
-    def leave(self, state: State) -> State:
+    def leave(self, state: TrainState) -> TrainState:
         """`state` with its whole tables again. Nothing is lost in either direction, so this may happen at any step."""
         if self._partition is None:
             return state

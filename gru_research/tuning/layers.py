@@ -55,7 +55,7 @@ class Request(NamedTuple):
     widths: tuple[int, ...] = (256, 512, 1024)
 
 
-class Layer(NamedTuple):
+class LayerCase(NamedTuple):
     """The loops of one launch, and the kernels to try on them.
 
     A measurement also stands for smaller layers, with more than `above` rows and units. With None, it stands for
@@ -72,7 +72,7 @@ class Layer(NamedTuple):
     def steps(self) -> int:
         return self.loops[0].projected.shape[0]
 
-    def with_steps(self, steps: int) -> "Layer":
+    def with_steps(self, steps: int) -> "LayerCase":
         """The same at another length."""
 
         def resized(x: Any) -> Any:
@@ -91,7 +91,7 @@ def _shapes(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
-def layers_of(request: Request) -> list[Callable[[], Layer]]:
+def layers_of(request: Request) -> list[Callable[[], LayerCase]]:
     """A function that makes each layer, since a worker needs only one. This runs the user's files."""
     before = len(DEFINITIONS)
     if request.file:
@@ -100,7 +100,7 @@ def layers_of(request: Request) -> list[Callable[[], Layer]]:
         return [functools.partial(lambda layer: layer, layer) for layer in _of_config(request)]
     own = [definition for _, definition in DEFINITIONS[before:] if isinstance(definition, Cell)]
     chosen = [find_cell(name) for name in request.cells] or own
-    makers: list[Callable[[], Layer]] = []
+    makers: list[Callable[[], LayerCase]] = []
     for cell in chosen or [find_cell("gru"), find_cell("lstm")]:
         sizes = itertools.product(request.rows, request.widths)
         makers += [functools.partial(_fused_layer, request, cell, "", rows, width) for rows, width in sizes]
@@ -112,12 +112,12 @@ def layers_of(request: Request) -> list[Callable[[], Layer]]:
     ]
 
 
-def _cell_layer(cell: Cell, rows: int, width: int) -> Layer:
+def _cell_layer(cell: Cell, rows: int, width: int) -> LayerCase:
     # Two directions where there are rows for them, since that is where the scan does best.
     reverse = (False, True) if rows % 128 == 0 else (False,)
     cell = pinned(cell.sized(width, width))
     loop = _shapes(make_loop(cell, 2, rows // len(reverse), width, ["mask"]))
-    return Layer(cell, [loop] * len(reverse), reverse).with_steps(FEWEST_STEPS)
+    return LayerCase(cell, [loop] * len(reverse), reverse).with_steps(FEWEST_STEPS)
 
 
 def _local_widths(cell: Cell) -> list[int]:
@@ -127,15 +127,15 @@ def _local_widths(cell: Cell) -> list[int]:
     return [heads * width for width in _HEAD_WIDTHS]
 
 
-def _local_layer(cell: Cell, rows: int, width: int) -> Layer:
+def _local_layer(cell: Cell, rows: int, width: int) -> LayerCase:
     return _cell_layer(cell, rows, width)._replace(kernels=("local",))
 
 
-def _fused_layer(request: Request, cell: Cell, attention: Any, rows: int, width: int) -> Layer:
+def _fused_layer(request: Request, cell: Cell, attention: Any, rows: int, width: int) -> LayerCase:
     """A layer, or a decoder with `attention` in that place. It stands for sizes down to the next measured one."""
     if attention:
         step, loop = make_decoder(cell, attention, "additive", 2, rows, width, _SOURCE_LENGTH, dropout=0)
-        layer = Layer(step, [_shapes(loop)], (False,)).with_steps(FEWEST_STEPS)
+        layer = LayerCase(step, [_shapes(loop)], (False,)).with_steps(FEWEST_STEPS)
     else:
         layer = _cell_layer(cell, rows, width)
     return layer._replace(
@@ -147,7 +147,7 @@ def _next_below(size: int, sizes: Sequence[int]) -> int:
     return max((other for other in sizes if other < size), default=0)
 
 
-def _of_config(request: Request) -> list[Layer]:
+def _of_config(request: Request) -> list[LayerCase]:
     """Every loop that the loss runs, on one device, in training and in validation."""
     config = find_config(request.config).override(dict(request.overrides)).check()
     task = make_task(TASKS.find(config.data.task), config, find_cell(config.model.cell), config.mesh.build())
@@ -162,7 +162,7 @@ def _of_config(request: Request) -> list[Layer]:
             if training
             else evaluation_dropout(kind, values["model.dropout.horizontal"])
         )
-        return objective(task, task.blueprint.bind(arrays), batch, carry, dropout, values)[1], None
+        return objective(task, task.model_def.bind(arrays), batch, carry, dropout, values)[1], None
 
     def on_batch(training: bool, arrays: Any, batch: Any, values: Any) -> Any:
         return on_mesh(task, functools.partial(loss, training))(arrays, batch, fresh_carry(task, arrays), values)
@@ -175,5 +175,5 @@ def _of_config(request: Request) -> list[Layer]:
         for training, batches in ((True, train), (False, valid)):
             trace = jax.jit(functools.partial(on_batch, training))
             for batch in batches:
-                trace.eval_shape(task.blueprint.shapes, batch, values)
-    return [Layer(step, _shapes(list(loops)), tuple(map(bool, reverse))) for step, loops, reverse in found]
+                trace.eval_shape(task.model_def.shapes, batch, values)
+    return [LayerCase(step, _shapes(list(loops)), tuple(map(bool, reverse))) for step, loops, reverse in found]

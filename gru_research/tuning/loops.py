@@ -12,14 +12,14 @@ from flax import nnx
 from gru_research.cells.definition import Cell
 from gru_research.cells.parameters import init_cell
 from gru_research.core.noise import Dropout
-from gru_research.models.config import ModelConfig, Place, Score
+from gru_research.models.config import AttentionScore, ModelConfig, Place
 from gru_research.models.decoder import Decoder
 from gru_research.recurrence import reference
-from gru_research.recurrence.links import Memory
+from gru_research.recurrence.ops import Memory
 from gru_research.recurrence.preparation import loop_weights, start_states
 from gru_research.recurrence.step import Controls, Loop, Step, Unrolled
 
-Run = Callable[[list[Loop]], list[Unrolled]]
+Unroll = Callable[[list[Loop]], list[Unrolled]]
 
 
 def _normal(random: np.random.Generator, shape: tuple[int, ...], scale: float, dtype: Any) -> Any:
@@ -65,7 +65,7 @@ def sized(step: Step, loops: Sequence[Loop]) -> Step:
 def make_decoder(
     cell: Cell,
     place: Place,
-    score: Score,
+    score: AttentionScore,
     steps: int = 3,
     rows: int = 5,
     width: int = 24,
@@ -81,9 +81,9 @@ def make_decoder(
     def build() -> Loop:
         decoder = Decoder(config, cell, 8, width, jnp.bfloat16, nnx.Rngs(0))
         made.append(decoder.recurrence)
-        wiring = decoder.wire(jnp.zeros((rows, length, 8)), jnp.ones((rows, length), bool))
+        invariants = decoder.invariants(jnp.zeros((rows, length, 8)), jnp.ones((rows, length), bool))
         carry = decoder.start(jnp.zeros((rows, 8)))
-        return decoder.loop(wiring, carry, jnp.zeros((steps, rows, 8)), noise)
+        return decoder.loop(invariants, carry, jnp.zeros((steps, rows, 8)), noise)
 
     like = jax.eval_shape(build)
     return made[0], randomised(like)
@@ -119,7 +119,7 @@ def randomised(like: Loop, seed: int = 0) -> Loop:
     )
 
 
-def in_float32(step: Step, reverse: Sequence[bool] = (False,)) -> Run:
+def in_float32(step: Step, reverse: Sequence[bool] = (False,)) -> Unroll:
     """The reference scan in true float32, with its results in the types that a backend gives."""
 
     def run(loops: list[Loop]) -> list[Unrolled]:
@@ -139,7 +139,7 @@ def with_masks(loop: Loop, other: Any) -> Loop:
     return loop._replace(controls=other and other.controls, memory=memory)
 
 
-def with_gradients(run: Run) -> Callable[..., Any]:
+def with_gradients(run: Unroll) -> Callable[..., Any]:
     """A function of loops that gives `run`'s results, and the gradient under a cotangent: by default a random one."""
 
     def both(loops: list[Loop], cotangent: Any = None) -> Any:

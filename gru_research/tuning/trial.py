@@ -16,7 +16,7 @@ from gru_research.recurrence.kernels import layer as kernel_layer
 from gru_research.recurrence.kernels.passes import derive
 from gru_research.recurrence.kernels.table import SLOWER
 from gru_research.tuning import loops as random_loops
-from gru_research.tuning.layers import Layer
+from gru_research.tuning.layers import LayerCase
 from gru_research.tuning.timing import Contender, median_ms
 
 TOLERANCE, REPEATS = 0.01, 1000
@@ -36,11 +36,11 @@ def tiled(kernel: Any, tilings: Sequence[Candidate]) -> Any:
     return kernel._replace(forward=tilings[0], backward=tilings[1]) if isinstance(kernel, FusedKernel) else kernel
 
 
-def _run(layer: Layer, kernel: Any) -> random_loops.Run:
+def _run(layer: LayerCase, kernel: Any) -> random_loops.Unroll:
     return functools.partial(kernel_layer.run, layer.step, reverse=layer.reverse, remat=False, kernel=kernel)
 
 
-def _launches(layer: Layer, kernel: Any) -> list[tuple[Any, ...]]:
+def _launches(layer: LayerCase, kernel: Any) -> list[tuple[Any, ...]]:
     """The arguments of the last two launches in a gradient, the forward and the backward, with inputs as shapes."""
     noted = []
 
@@ -65,7 +65,7 @@ def _alone(launcher: Any, body: Any, grid: Any, shapes: Any, outputs: Any, scrat
     return lambda: Contender(functools.partial(launch, inputs()))
 
 
-def time_tilings(layer: Layer, kernel: Any, candidates: int) -> Callable[[], list[dict[Candidate, float]]]:
+def time_tilings(layer: LayerCase, kernel: Any, candidates: int) -> Callable[[], list[dict[Candidate, float]]]:
     """Compiles the likeliest tilings of the forward and of the backward pass. The result gives their ms, alone."""
     layer = layer.with_steps(LONG)
     passes, size = derive(layer.step, layer.loops[0]), kernel.padded_size(layer.loops)
@@ -83,10 +83,10 @@ def _still_same(same: jax.Array, these: Any, those: Any) -> jax.Array:
     return same & jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, these, those))).all()
 
 
-def trial(layer: Layer, kernel: Any, repeats: int = REPEATS) -> Callable[[], Evidence]:
+def trial(layer: LayerCase, kernel: Any, repeats: int = REPEATS) -> Callable[[], Evidence]:
     """Compiles the kernel, and the backend that would run without it. The result checks and times both."""
     step, reverse = layer.step, layer.reverse
-    runs: dict[str, random_loops.Run] = {
+    runs: dict[str, random_loops.Unroll] = {
         "kernel": _run(layer, kernel),
         "scan": functools.partial(
             backends.run, step, reverse=reverse, backend=backends.without_kernels(step, layer.loops[0])

@@ -14,7 +14,7 @@ from gru_research.recurrence.kernels import table
 from gru_research.recurrence.kernels.requirements import current_device
 from gru_research.recurrence.kernels.table import Entry, Scope
 from gru_research.tuning import processes, trial
-from gru_research.tuning.layers import Layer, Request, layers_of
+from gru_research.tuning.layers import LayerCase, Request, layers_of
 from gru_research.tuning.processes import Failure
 
 
@@ -47,7 +47,7 @@ class Survey(NamedTuple):
     obstacles: list[str]
 
 
-def _scope(backend: str, layer: Layer) -> Scope:
+def _scope(backend: str, layer: LayerCase) -> Scope:
     kernel = backends.KERNELS[backend]
     size = kernel.padded_size(layer.loops)
     rows, width = layer.above or (0, size.width - 1)

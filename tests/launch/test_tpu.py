@@ -30,11 +30,11 @@ def test_training_and_search_lower_for_tpu(toy, task_of, monkeypatch, mesh):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     task = task_of(config)
     update, batch = Update(task, ["loss", "weight"], Programs()), task.batch(0)
-    plan = search.SearchSettings(((task.blueprint, Dropout()),), "probability", 2, 12, 0, 1.0)
+    plan = search.SearchSettings(((task.model_def, Dropout()),), "probability", 2, 12, 0, 1.0)
     sources = search.Sources(batch["source"], np.full(len(batch["source"]), 12, np.int32), None)
     for traced in (
         jax.jit(update.step).trace(update.shapes, batch, step_hyperparameters(config)),
-        search.search.trace(plan, [[task.blueprint.shapes]], np.ones(1, np.float32), sources),
+        search.search.trace(plan, [[task.model_def.shapes]], np.ones(1, np.float32), sources),
     ):
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
         assert "bf16" in text and "callback" not in text

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import gru_research as gr
-from gru_research.models.blueprint import arrays_of
+from gru_research.models.model_def import arrays_of
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(6, 3)).astype(np.float32)

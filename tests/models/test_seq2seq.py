@@ -8,8 +8,8 @@ import pytest
 from gru_research import Dropout
 from gru_research.core.mesh import MeshConfig, Shards
 from gru_research.core.symbols import BOS
-from gru_research.models.blueprint import Blueprint
 from gru_research.models.config import ModelConfig
+from gru_research.models.model_def import ModelDef
 from gru_research.models.seq2seq import Seq2Seq
 from gru_research.outputs.config import OutputConfig
 from gru_research.training import diagnosis
@@ -33,22 +33,22 @@ def make(attention, dtype="float32", **changes):
         hidden_size=6, embedding_size=5, attention=attention.split()[0], **VARIANTS[attention], **changes
     )
     layer, rng = OutputConfig().build(np.ones(16), Shards(), dtype), np.random.default_rng(0)
-    blueprint = Blueprint(lambda rngs: Seq2Seq(config, config.changed_cell(), 16, layer, rngs), MeshConfig().build())
-    return blueprint, {name: 0.4 * rng.normal(size=x.shape).astype(np.float32) for name, x in blueprint.shapes.items()}
+    model_def = ModelDef(lambda rngs: Seq2Seq(config, config.changed_cell(), 16, layer, rngs), MeshConfig().build())
+    return model_def, {name: 0.4 * rng.normal(size=x.shape).astype(np.float32) for name, x in model_def.shapes.items()}
 
 
-def gradients(blueprint, params, batch=BATCH):
-    return jax.device_get(jax.jit(jax.value_and_grad(lambda p: blueprint.bind(p).loss(batch, TRAINING, 0.1)))(params))
+def gradients(model_def, params, batch=BATCH):
+    return jax.device_get(jax.jit(jax.value_and_grad(lambda p: model_def.bind(p).loss(batch, TRAINING, 0.1)))(params))
 
 
 @pytest.mark.parametrize("attention", VARIANTS)
 def test_search_steps_give_the_probabilities_of_training(attention):
     """Search sees no later word, so this also shows that training is causal."""
-    blueprint, params = make(attention)
+    model_def, params = make(attention)
 
     @jax.jit
     def both(params):
-        model, target = blueprint.bind(params), BATCH["target"]
+        model, target = model_def.bind(params), BATCH["target"]
         step, state = model.begin_search(BATCH["source"], 2, None, Dropout())
 
         def force(state, words):
@@ -71,20 +71,20 @@ def test_deferred_gradients_on_a_padded_batch_equal_plain_autodiff(attention):
 
 
 def test_in_bfloat16_every_matrix_product_of_a_step_is_bfloat16():
-    blueprint, params = make("inside", "bfloat16")
-    text = jax.jit(jax.grad(lambda p: blueprint.bind(p).loss(BATCH, TRAINING))).lower(params).as_text()
+    model_def, params = make("inside", "bfloat16")
+    text = jax.jit(jax.grad(lambda p: model_def.bind(p).loss(BATCH, TRAINING))).lower(params).as_text()
     operands = [line.rpartition(" : ")[2].partition("->")[0] for line in text.splitlines() if "dot_general" in line]
     assert len(operands) > 20 and not [types for types in operands if "f32" in types]
 
 
 def test_the_search_for_a_nan_sees_a_conditional_decoder_and_changes_no_loss():
-    (blueprint, params), seen = make("conditional"), {}
+    (model_def, params), seen = make("conditional"), {}
 
     @jax.jit
     def both(params):
-        watched = blueprint.bind(params)
+        watched = model_def.bind(params)
         watched.decoder.stack.runner = functools.partial(diagnosis._watch, seen, "decoder", watched.decoder.stack)
-        return [model.loss(BATCH, Dropout()) for model in (watched, blueprint.bind(params))]
+        return [model.loss(BATCH, Dropout()) for model in (watched, model_def.bind(params))]
 
     np.testing.assert_allclose(*both(params), rtol=1e-5)
     assert "the output of the layer decoder/layer0_forward" in seen

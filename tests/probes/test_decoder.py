@@ -39,11 +39,11 @@ def by_autodiff(settings, monkeypatch):
         return tuple(map(jnp.add, state, now[name])) if name in now else state
 
     def loss(nudges):
-        wiring = decoder.wire(jnp.float64(SOURCE), MASK)
+        invariants = decoder.invariants(jnp.float64(SOURCE), MASK)
 
         def step(carry, x):
             now.update(x[1])
-            return decoder.step(wiring, carry, x[0][None], NO_DROPOUT)[:2]
+            return decoder.step(invariants, carry, x[0][None], NO_DROPOUT)[:2]
 
         return jax.lax.scan(step, decoder.start(jnp.float64(SOURCE[:, 0])), (jnp.float64(WORDS), nudges))[1][-1].sum()
 
@@ -65,7 +65,9 @@ def test_each_layer_of_a_decoder_that_attends_in_its_loop(settings, monkeypatch)
     decoder = decoder_of(settings, np.float32)
     decoder.stack.runner = mark_layer
     value, recording = record(
-        lambda _: decoder(decoder.wire(SOURCE, MASK), decoder.start(SOURCE[:, 0]), WORDS, NO_DROPOUT)[0][:, -1].sum()
+        lambda _: decoder(decoder.invariants(SOURCE, MASK), decoder.start(SOURCE[:, 0]), WORDS, NO_DROPOUT)[0][
+            :, -1
+        ].sum()
     )
     flows = gradient_by_lag(recording)
     assert list(flows) == ["layer0_forward", "layer1_forward"] and float(value) == pytest.approx(

@@ -10,7 +10,7 @@ import gru_research as gr
 from gru_research.probes.findings import examine
 from gru_research.probes.gradient import gradient_by_lag
 from gru_research.probes.recording import record
-from gru_research.recurrence.links import directly
+from gru_research.recurrence.ops import direct_ops
 from gru_research.recurrence.step import Unrolled, take_step
 
 STEPS, UNITS = 8, 4
@@ -35,8 +35,8 @@ def by_autodiff(model, stacks):
             shapes.append(zeros)
 
             def step(state, now):
-                links, _ = directly(loop.wiring, loop.shape[1], jnp.float64)
-                state = jax.tree.map(jnp.add, take_step(cell, links, state, *now[0])[0], now[1])
+                ops, _ = direct_ops(loop.invariants, loop.shape[1], jnp.float64)
+                state = jax.tree.map(jnp.add, take_step(cell, ops, state, *now[0])[0], now[1])
                 return state, state[0]
 
             final, outputs = jax.lax.scan(step, loop.initial, (loop.inputs(), next(left, zeros)), reverse=reverse)

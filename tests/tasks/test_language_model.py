@@ -108,7 +108,7 @@ def test_a_long_text_is_scored_in_the_same_parts_at_any_batch_size(trained, tmp_
 def test_bits_per_character_divide_by_characters_and_not_by_words(config, task_of, tmp_path):
     (tmp_path / "new.txt").write_text(" def  g\nhi unseen")
     task = task_of(config(**{"data.tokenizer": "space", "data.test_file": tmp_path / "new.txt"}))
-    zeros = {name: np.zeros(x.shape, x.dtype) for name, x in task.blueprint.shapes.items()}
+    zeros = {name: np.zeros(x.shape, x.dtype) for name, x in task.model_def.shapes.items()}
     scores = evaluation.scores(task, Programs(), zeros, "test")
     assert scores["perplexity"] == pytest.approx(7 + 4)
     assert scores["bits_per_character"] == pytest.approx(6 * math.log2(11) / len("def g\nhi unseen\n"))
@@ -121,7 +121,7 @@ def test_penalties_join_the_objective_alone_and_each_dropout_acts(trained):
     @jax.jit
     def losses(rates):
         rates = hyperparameters_of(task.config) | rates
-        model = task.blueprint.bind(trained.arrays)
+        model = task.model_def.bind(trained.arrays)
         dropout = training_dropout("sequence", rates, np.int32(0))
         value, outcome = objective(task, model, batch, task.initial_carry(model), dropout, rates)
         return value, outcome.sums["loss"]
@@ -177,8 +177,8 @@ def test_single_steps_give_the_loss_of_a_window(config, task_of, kind):
     task = task_of(config(**{"output.kind": kind, "model.tie_embeddings": False, "output.head_size": 6}))
     batch = task.batch(0)
     rng = np.random.default_rng(0)
-    model = task.blueprint.bind(
-        {name: rng.normal(0, 0.3, x.shape).astype(x.dtype) for name, x in task.blueprint.shapes.items()}
+    model = task.model_def.bind(
+        {name: rng.normal(0, 0.3, x.shape).astype(x.dtype) for name, x in task.model_def.shapes.items()}
     )
     step, states, total = nnx.jit(lambda model, *rest: model.step(*rest, gr.Dropout())), model.initial_states(4), 0
     for inputs, targets in zip(batch["inputs"].T, batch["targets"].T, strict=True):

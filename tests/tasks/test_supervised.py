@@ -129,7 +129,7 @@ def test_a_forecast_has_the_shape_and_the_scale_of_its_targets(task_of, tmp_path
     task = task_of(config_of("regress", save(tmp_path / "a.npz", **data), **changes))
     standardised = np.concatenate(task.data.encoded("train").targets)
     np.testing.assert_allclose(task.data.target_code.decode(standardised), data["targets"], rtol=1e-6)
-    assert task.blueprint.shapes["output/bias"].shape == (10,) and task.config.model.bidirectional
+    assert task.model_def.shapes["output/bias"].shape == (10,) and task.config.model.bidirectional
 
 
 def test_pooling_equals_that_of_each_sequence_alone(task_of, tmp_path):

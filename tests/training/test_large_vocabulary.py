@@ -73,9 +73,9 @@ def test_no_device_gathers_a_table_or_logits_in_training_search_or_a_switch_of_p
     vocabulary = Vocabulary(TOKENIZERS["space"](), [""] * words, np.ones(words))
     task = task_of(config)
     task.vocabularies = vocabulary, vocabulary
-    mesh, blueprint = task.mesh, task.blueprint
+    mesh, model_def = task.mesh, task.model_def
     update, ids = Update(task, ["loss", "weight"], Programs()), np.ones((16, 8), np.int32)
-    state, whole_bytes = update.shapes, 4 * blueprint.size
+    state, whole_bytes = update.shapes, 4 * model_def.size
 
     step = (
         jax.jit(update.step)
@@ -85,15 +85,15 @@ def test_no_device_gathers_a_table_or_logits_in_training_search_or_a_switch_of_p
     assert collectives(step) <= ids.size * config.model.hidden_size
     assert step.memory_analysis().argument_size_in_bytes < 0.26 * 4 * whole_bytes
 
-    plan = search.SearchSettings(((blueprint, Dropout()),), "probability", 2, 8, 0, 1.0)
+    plan = search.SearchSettings(((model_def, Dropout()),), "probability", 2, 8, 0, 1.0)
     found = search.search.lower(
-        plan, [[blueprint.shapes]], np.ones(1, np.float32), search.Sources(ids, ids[:, 0], None)
+        plan, [[model_def.shapes]], np.ones(1, np.float32), search.Sources(ids, ids[:, 0], None)
     ).compile()
     assert collectives(found) <= ids.size * config.model.hidden_size
     assert found.memory_analysis().temp_size_in_bytes < 16 * 2 * words * 4
 
     tables, rows = (
-        {"target": {0: blueprint.shapes["output/table"]}},
+        {"target": {0: model_def.shapes["output/table"]}},
         {"target": np.arange(64, dtype=np.int32)},
     )
     taken = working_set.take_rows.lower(mesh, tables, rows)
@@ -107,12 +107,12 @@ def test_a_tied_smoothed_model_trains_on_its_partitions_corrected_logits(toy, ta
     steps, rng = range(task.batches_per_epoch()), np.random.default_rng(0)
     rows, batch = task.partition_of(5).rows, task.batch(5)
     shares = np.mean([np.isin(rows["target"], task.partition_of(step).rows["target"]) for step in steps], axis=0)
-    arrays = {name: rng.normal(0, 0.3, x.shape).astype(x.dtype) for name, x in task.blueprint.shapes.items()}
-    arrays |= {name: arrays[name][:16] for name in task.blueprint.tables}
+    arrays = {name: rng.normal(0, 0.3, x.shape).astype(x.dtype) for name, x in task.model_def.shapes.items()}
+    arrays |= {name: arrays[name][:16] for name in task.model_def.tables}
 
     @jax.jit
     def run(arrays):
-        model = task.blueprint.bind(arrays)
+        model = task.model_def.bind(arrays)
         return model.hidden(batch, Dropout(0)), model.loss(batch, Dropout(0), 0.1)
 
     hidden, loss = jax.device_get(run(arrays))

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from gru_research import train
-from gru_research.models.blueprint import layer_of
+from gru_research.models.model_def import layer_of
 from gru_research.training import trainer
 from gru_research.training.programs import Programs
 from gru_research.training.update import Update
@@ -12,8 +12,8 @@ from gru_research.training.update import Update
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_each_layer_gets_its_own_norm_and_keeps_a_nan_to_itself(toy, task_of, monkeypatch, platform):
     task, random = task_of(toy()), np.random.default_rng(0)
-    update, blueprint = Update(task, ["loss", "weight"], Programs()), task.blueprint
-    gradients = {name: random.standard_normal(x.shape, np.float32) for name, x in blueprint.shapes.items()}
+    update, model_def = Update(task, ["loss", "weight"], Programs()), task.model_def
+    gradients = {name: random.standard_normal(x.shape, np.float32) for name, x in model_def.shapes.items()}
     gradients["decoder/bridge/bias"][0] = np.nan
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     wanted = [sum((g**2).sum() for name, g in gradients.items() if layer_of(name) == x) for x in update.layers]

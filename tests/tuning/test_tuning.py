@@ -18,7 +18,7 @@ from gru_research.recurrence.kernels import table
 from gru_research.recurrence.local import backend as local
 from gru_research.recurrence.local.kernel import LocalKernel
 from gru_research.tuning import processes, trial, tuner
-from gru_research.tuning.layers import Layer, Request, layers_of
+from gru_research.tuning.layers import LayerCase, Request, layers_of
 from gru_research.tuning.loops import make_loop
 from gru_research.tuning.processes import Failure, measure_apart
 from tests.recurrence.kernels.simulator import LocalSimulator, LocalWarpgroup, Simulator
@@ -65,7 +65,7 @@ def test_each_pass_is_timed_with_each_tiling(monkeypatch):
     limits = Limits(4, fused.H100.shared_bytes)
     simulator = Simulator(limits)
     times = trial.time_tilings(
-        Layer(RNN.sized(64, 64), [make_loop(RNN, 2, 64, 64)], (False,)), FusedKernel(simulator, limits), 2
+        LayerCase(RNN.sized(64, 64), [make_loop(RNN, 2, 64, 64)], (False,)), FusedKernel(simulator, limits), 2
     )()
     assert [set(each) for each in times] == [{Tiling(16), Tiling(32)}] * 2
     assert {grid.units for grid in simulator.grids} == {16, 32}
@@ -77,7 +77,7 @@ def test_a_trial_notices_a_changed_result_and_a_wrong_one():
             # From the fifth launch, which is the first repeat.
             return (1.2 if len(simulator.grids) > 4 else 1) * super().multiply_add(total, operand, weights)
 
-    simulator, layer = LocalSimulator(Drifting), Layer(RNN.sized(24, 24), [make_loop(RNN)], (False,))
+    simulator, layer = LocalSimulator(Drifting), LayerCase(RNN.sized(24, 24), [make_loop(RNN)], (False,))
     drifting, wrong = (trial.trial(layer, LocalKernel(simulator), repeats=2)() for _ in range(2))
     assert 0 < drifting["error"] < trial.TOLERANCE and "changed between runs" in trial.fault_of(drifting)
     assert wrong["repeatable"] and "error against float32" in trial.fault_of(wrong)

@@ -14,7 +14,7 @@ from jax import Array
 
 from gru_research.recurrence.kernels.program import ATTEND, PRODUCT, Program, TileName, ancestors, schedule
 from gru_research.recurrence.kernels.tracing import FlatTrace, exchange, trace
-from gru_research.recurrence.links import Links
+from gru_research.recurrence.ops import Ops
 from gru_research.recurrence.scores import score_terms
 from gru_research.recurrence.step import Loop, Step, biased, take_step
 
@@ -73,7 +73,7 @@ class _NamedStep:
         floats = unnamed("control", jax.tree.structure(loop.controls), controls)
         typed = jax.tree.map(lambda x, like: x.astype(like.dtype), floats, loop.controls)
         projected = biased(varied["projected"], bias, units)
-        state, outputs = take_step(self.step, Links(multiply, attend, vectors), state, projected, typed)
+        state, outputs = take_step(self.step, Ops(multiply, attend, vectors), state, projected, typed)
         self.outputs = jax.tree.structure(outputs)
         return named("state", state) | named("output", outputs)
 

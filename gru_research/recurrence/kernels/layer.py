@@ -13,7 +13,7 @@ from gru_research.recurrence.kernels import memory
 from gru_research.recurrence.kernels.gradient import Arrays, named, unnamed
 from gru_research.recurrence.kernels.passes import KernelPass, Passes, control_type, derive
 from gru_research.recurrence.kernels.work import PaddedSize
-from gru_research.recurrence.links import Attended
+from gru_research.recurrence.ops import Attended
 from gru_research.recurrence.step import Loop, Step, Unrolled
 
 

@@ -6,7 +6,7 @@ from jax import Array
 
 from gru_research.recurrence.kernels.gradient import Arrays
 from gru_research.recurrence.kernels.work import PaddedSize, round_up
-from gru_research.recurrence.links import MASKED, Memory, mix
+from gru_research.recurrence.ops import MASKED, Memory, mix
 from gru_research.recurrence.scores import additive_scores
 
 POSITIONS = 8  # Source positions in a tile of keys or values.

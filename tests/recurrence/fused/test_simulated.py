@@ -11,8 +11,8 @@ from gru_research.cells.classic import gru, gru_2014, lstm
 from gru_research.cells.gates import sigmoid, tanh
 from gru_research.core.mesh import MeshConfig, Shards
 from gru_research.core.noise import Dropout
-from gru_research.models.blueprint import Blueprint
 from gru_research.models.config import ModelConfig
+from gru_research.models.model_def import ModelDef
 from gru_research.models.seq2seq import Seq2Seq
 from gru_research.outputs.config import OutputConfig
 from gru_research.recurrence.fused import backend
@@ -85,11 +85,11 @@ def test_a_pack_of_whole_models_has_the_loss_and_gradients_of_the_reference(monk
     def model(name, dtype):
         config = ModelConfig(hidden_size=24, embedding_size=16, attention="conditional", backend=name)
         layer = OutputConfig().build(np.ones(16), Shards(), dtype)
-        return Blueprint(lambda rngs: Seq2Seq(config, gru, 16, layer, rngs), MeshConfig().build())
+        return ModelDef(lambda rngs: Seq2Seq(config, gru, 16, layer, rngs), MeshConfig().build())
 
-    def measured(blueprint):
+    def measured(model_def):
         noise = Dropout(1, vertical=0.2, horizontal=0.2, output=0.2)
-        return quickly(jax.vmap(jax.value_and_grad(lambda p: blueprint.bind(p).loss(batch, noise))), params)
+        return quickly(jax.vmap(jax.value_and_grad(lambda p: model_def.bind(p).loss(batch, noise))), params)
 
     shapes = model("fused", "bfloat16").shapes
     params = {name: 0.25 * random.standard_normal((2, *x.shape), np.float32) for name, x in shapes.items()}

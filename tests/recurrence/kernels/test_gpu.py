@@ -10,14 +10,14 @@ from gru_research.recurrence.fused.plan import plans
 from gru_research.recurrence.kernels.passes import derive
 from gru_research.recurrence.local import backend as local
 from gru_research.tuning import trial
-from gru_research.tuning.layers import Layer
+from gru_research.tuning.layers import LayerCase
 from gru_research.tuning.loops import make_decoder, make_loop, sized
 from tests.recurrence.kernels import cases
 
 
 def assert_passes_trial(cell, loops, kernel):
     """As in `tune`, a cell with kinks may be as far from float32 as the scan in bfloat16 is."""
-    evidence = trial.trial(Layer(cell, loops, (False, True)), kernel.kernel(cell, loops), repeats=20)()
+    evidence = trial.trial(LayerCase(cell, loops, (False, True)), kernel.kernel(cell, loops), repeats=20)()
     assert not trial.wrong(evidence), evidence
 
 

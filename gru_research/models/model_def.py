@@ -14,7 +14,7 @@ from gru_research.core.mesh import VOCAB
 Params = dict[str, Array]
 
 
-class Table(NamedTuple):
+class WordTable(NamedTuple):
     """A parameter with one row for each of the `words` of a `vocabulary`, and then spare rows of zeros."""
 
     vocabulary: str
@@ -33,10 +33,10 @@ def arrays_of(model: nnx.Module) -> Params:
     return {name: x for name, _, x in _leaves(nnx.state(model))}
 
 
-class Blueprint:
+class ModelDef:
     """The structure of the module that `build` makes, to which arrays can be bound.
 
-    Blueprints that compute the same function compare equal, even if they start from other values. As static
+    Those that compute the same function compare equal, even if they start from other values. As static
     arguments they therefore share compiled programs.
 
     Attributes:
@@ -56,7 +56,7 @@ class Blueprint:
         self._structure, leaves = jax.tree.structure(state), list(_leaves(state))
         self.trained = [name for name, holder, _ in leaves if isinstance(holder, nnx.Param)]
         marks = {name: holder.get_metadata() for name, holder, _ in leaves if isinstance(holder, nnx.Param)}
-        self.tables = {name: Table(x["vocabulary"], x["words"]) for name, x in marks.items() if "vocabulary" in x}
+        self.tables = {name: WordTable(x["vocabulary"], x["words"]) for name, x in marks.items() if "vocabulary" in x}
         self.specs = {name: PartitionSpec(VOCAB) if name in self.tables else PartitionSpec() for name, _, _ in leaves}
         self.shapes = {
             name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, self.specs[name]))
@@ -66,7 +66,7 @@ class Blueprint:
         self._hash = hash(self._identity)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Blueprint) and self._identity == other._identity
+        return isinstance(other, ModelDef) and self._identity == other._identity
 
     def __hash__(self) -> int:
         return self._hash

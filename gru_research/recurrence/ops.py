@@ -1,4 +1,4 @@
-"""How a step reaches its weights and its source. Each backend hands it these links in its own way."""
+"""How a step reaches its weights and its source. Each backend supplies these operations in its own way."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -33,7 +33,7 @@ class Memory(NamedTuple):
     vector: Float[Array, "1 H"] | None
 
 
-class Wiring(NamedTuple):
+class Invariants(NamedTuple):
     """All that is the same at every step: matrices in the compute type, a tree of small arrays, and a memory."""
 
     matrices: Mapping[Any, Array]
@@ -41,8 +41,8 @@ class Wiring(NamedTuple):
     memory: Memory | None = None
 
 
-class Links(NamedTuple):
-    """A `Wiring` as a step sees it. A step uses each matrix, and the memory, at most once.
+class Ops(NamedTuple):
+    """The `Invariants` as a step sees them. A step uses each matrix, and the memory, at most once.
 
     Attributes:
         multiply: `multiply(key, operand)` is the product with a matrix.
@@ -128,16 +128,16 @@ def product_name(key: Any) -> str:
 
 
 def deferrable(
-    wiring: Wiring, widths: int | Mapping[Any, int]
+    invariants: Invariants, widths: int | Mapping[Any, int]
 ) -> tuple[dict[str, Operation], dict[str, Any], dict[str, Any]]:
     """The operations, weights and constants of `deferred_scan`. Each product comes in `pieces` of its width."""
-    widths = dict.fromkeys(wiring.matrices, widths) if isinstance(widths, int) else widths
-    weights: dict[str, Any] = {product_name(key): matrix for key, matrix in wiring.matrices.items()}
+    widths = dict.fromkeys(invariants.matrices, widths) if isinstance(widths, int) else widths
+    weights: dict[str, Any] = {product_name(key): matrix for key, matrix in invariants.matrices.items()}
     operations: dict[str, Operation] = {
         product_name(key): functools.partial(product_pieces, widths[key]) for key in widths
     }
-    constants = {"vectors": wiring.vectors}
-    if memory := wiring.memory:
+    constants = {"vectors": invariants.vectors}
+    if memory := invariants.memory:
         operations["context"], weights["context"], constants["mask"] = mix, memory.values, memory.mask
         if memory.vector is None:
             operations["scores"], weights["scores"] = _dot, memory.keys
@@ -148,8 +148,8 @@ def deferrable(
     return operations, weights, constants
 
 
-def linked(apply: Apply, constants: Mapping[str, Any], dtype: DTypeLike) -> tuple[Links, list[Array]]:
-    """Links on the parts of `deferrable`, and a list that receives the attention weights."""
+def deferred_ops(apply: Apply, constants: Mapping[str, Any], dtype: DTypeLike) -> tuple[Ops, list[Array]]:
+    """`Ops` on the parts of `deferrable`, and a list that receives the attention weights."""
     seen = []
 
     def attend(queries: Array) -> Array:
@@ -165,10 +165,10 @@ def linked(apply: Apply, constants: Mapping[str, Any], dtype: DTypeLike) -> tupl
     def multiply(key: Any, operand: Array) -> Array:
         return jnp.concatenate(apply(product_name(key), operand.astype(dtype)), axis=-1)
 
-    return Links(multiply, attend, constants["vectors"]), seen
+    return Ops(multiply, attend, constants["vectors"]), seen
 
 
-def directly(wiring: Wiring, units: int, dtype: DTypeLike) -> tuple[Links, list[Array]]:
-    """`linked`, outside `deferred_scan`."""
-    operations, weights, constants = deferrable(wiring, units)
-    return linked(lambda name, operand: operations[name](weights[name], operand), constants, dtype)
+def direct_ops(invariants: Invariants, units: int, dtype: DTypeLike) -> tuple[Ops, list[Array]]:
+    """`deferred_ops`, outside `deferred_scan`."""
+    operations, weights, constants = deferrable(invariants, units)
+    return deferred_ops(lambda name, operand: operations[name](weights[name], operand), constants, dtype)
