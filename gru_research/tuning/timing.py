@@ -38,7 +38,8 @@ def median_ms(contenders: Mapping[Any, Contender], repeats: int = 7, sample_seco
     """Milliseconds a call, after one call to warm up.
 
     The contenders take turns, so that a change in the machine's load falls on all of them alike. Quick ones are
-    called several times a sample, so that waiting for the device is a small share of it.
+    called several times a sample, so that waiting for the device is a small share of it. They also run untimed just
+    before each, since the system before them leaves its data in the caches, and its threads spinning.
     """
     for contender in contenders.values():
         seconds_per_call(contender)
@@ -46,6 +47,8 @@ def median_ms(contenders: Mapping[Any, Contender], repeats: int = 7, sample_seco
     samples: dict[Any, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, contender in contenders.items():
+            if calls[name] > 1:
+                seconds_per_call(contender, calls[name])
             samples[name].append(seconds_per_call(contender, calls[name]))
             calls[name] = math.ceil(sample_seconds / min(samples[name]))
     return {name: 1e3 * statistics.median(seconds) for name, seconds in samples.items()}
