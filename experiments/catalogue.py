@@ -2,8 +2,9 @@
 
 Command:  GRU_RESEARCH_DATA=DATA python experiments/catalogue.py --workdir=DIR
 Hardware: one CPU core (AMD EPYC)
-Time:     about TIME CPU-minutes
-Result:   RESULT
+Time:     about 35 CPU-minutes
+Result:   No cell that is linear in its state with positive gates learns parity, and matrix memories win at recall.
+          docs/catalogue.md explains the exceptions.
 """
 
 import argparse
