@@ -44,7 +44,7 @@ def _markdown(docstring: str) -> str:
     for paragraph in docstring.split("\n\n"):
         heading, _, body = paragraph.partition("\n")
         if heading.startswith(">>>"):
-            paragraph = f"```pycon\n{paragraph}\n```"
+            paragraph = f"```text\n{paragraph}\n```"
         elif heading in ("Args:", "Attributes:"):
             paragraph = re.sub(r"^    ([\w*]+): ", r"- `\1`: ", re.sub(r"\n {8}", " ", body), flags=re.MULTILINE)
         elif heading == "Returns:":

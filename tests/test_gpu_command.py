@@ -49,6 +49,7 @@ def test_every_piece_names_what_exists(tmp_path, small):
     pieces = gpu.pieces(tmp_path, small)
     for number, piece in enumerate(pieces):
         assert piece.needs in ("", *(earlier.name for earlier in pieces[:number]))
-        paths = [x.rpartition("=")[2] for x in piece.arguments if "tests/" in x or "experiments/" in x]
+        values = [x.rpartition("=")[2] for x in piece.arguments]
+        paths = [x for x in values if x.startswith(("tests/", "experiments/"))]
         paths += [x.replace(".", "/") + ".py" for x in piece.arguments if x.startswith("experiments.")]
         assert all((gpu.ROOT / path).exists() for path in paths)
