@@ -39,7 +39,8 @@ def transformer(b, x, *, heads=4, context=256, expansion=4):
 
 
 def get_config():
-    return gr.preset("language_model").override({"model.layers": 2})
+    # Characters: the embeddings of a book's words would alone be more than the parameters to match.
+    return gr.preset("language_model").override({"data.tokenizer": "char", "model.layers": 2})
 
 
 def get_sweep():
