@@ -5,6 +5,7 @@ import os
 import pytest
 
 from experiments.benchmarks import gpu, measure
+from gru_research.core.workers import Failure
 from gru_research.tuning import processes
 
 
@@ -36,11 +37,11 @@ def test_a_benchmark_measures_only_the_rows_that_it_lacks(tmp_path, monkeypatch)
     def in_process(prepare, cases, *_):
         for case in cases:
             measured.append(case)
-            yield processes.Failure("crashed") if measured == [1, 2] else 10 * case
+            yield Failure("crashed") if measured == [1, 2] else 10 * case
 
     monkeypatch.setattr(processes, "measure_apart", in_process)
     monkeypatch.setattr(measure, "_KEPT_ROWS", str(tmp_path))
-    assert list(measure.apart(None, [1, 2, 3], 1, 1)) == [10, processes.Failure("crashed"), 30]
+    assert list(measure.apart(None, [1, 2, 3], 1, 1)) == [10, Failure("crashed"), 30]
     assert list(measure.apart(None, [1, 2, 3], 1, 1)) == [10, 20, 30] and measured == [1, 2, 3, 2]
 
 

@@ -26,6 +26,7 @@ from jax.experimental import topologies
 from experiments.benchmarks import measure
 from gru_research import find_cell, preset
 from gru_research.core import runtime
+from gru_research.core.workers import Failure
 from gru_research.recurrence import backends
 from gru_research.recurrence.fused import driver
 from gru_research.recurrence.kernels import requirements
@@ -146,7 +147,7 @@ def kernel_row(case: tuple[str, str, str, int]) -> Callable[[], Row]:
 
 def _table(prepare: processes.Prepare, cases: list[Any], workers: int = 1) -> str:
     rows = list(processes.measure_apart(prepare, cases, workers, timeout=3000))
-    if failure := next((row for row in rows if isinstance(row, processes.Failure)), None):
+    if failure := next((row for row in rows if isinstance(row, Failure)), None):
         sys.exit(failure.reason)
     return measure.markdown_table(rows)
 

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 
 from experiments.benchmarks import measure
 from gru_research.core.files import replacing
+from gru_research.core.workers import Failure
 from gru_research.data import multi30k
 from gru_research.tuning import processes
 
@@ -222,7 +223,7 @@ def main() -> int:
     os.environ.update({"BENCHMARK_SMALL": "1", "JAX_PLATFORMS": "cpu"} if options.small else {})
     processes.share_the_gpu()
     (found,) = processes.measure_apart(_describe, [results], 1, 120)
-    if isinstance(found, processes.Failure) or (found[0] != "gpu" and not options.small):
+    if isinstance(found, Failure) or (found[0] != "gpu" and not options.small):
         parser.error(f"JAX finds no GPU ({found[0]}). Try --small.")
     _, note, path = found
 

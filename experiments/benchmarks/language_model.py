@@ -26,6 +26,7 @@ from experiments.benchmarks import measure
 from experiments.benchmarks.ours import SPEED, prepare_row
 from gru_research import Config, preset, train
 from gru_research.core import runtime
+from gru_research.core.workers import Failure
 from gru_research.data.running_text import find_text
 from gru_research.data.token_stream import learn_vocabulary, load_stream
 from gru_research.data.windows import Windows
@@ -67,7 +68,7 @@ def prepare_training(steps: int, system: System) -> Callable[[], Row]:
 
 def _rows(found: Iterable[Any]) -> Iterable[Row]:
     for row in found:
-        if isinstance(row, processes.Failure):
+        if isinstance(row, Failure):
             sys.exit(row.reason)
         yield row
 

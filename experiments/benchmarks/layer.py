@@ -29,6 +29,7 @@ from gru_research.cells.parameters import init_cell
 from gru_research.core.noise import NO_DROPOUT
 from gru_research.core.numerics import compute_dtype
 from gru_research.core.runtime import UNTUNED
+from gru_research.core.workers import Failure
 from gru_research.recurrence import backends
 from gru_research.recurrence.preparation import prepare
 from gru_research.recurrence.unroll import to_time_major, unroll
@@ -197,7 +198,7 @@ def main(arguments: Sequence[str]) -> None:
     prepare_one, rows = functools.partial(prepare_case, flags.FLAGS.also, flags.FLAGS.repeats), []
     workers = flags.FLAGS.workers or processes.default_workers()
     for case, row in zip(cases, measure.apart(prepare_one, cases, workers, timeout=600), strict=True):
-        if isinstance(row, processes.Failure):
+        if isinstance(row, Failure):
             print(f"{case} failed: {row.reason}", file=sys.stderr)
             continue
         print(case, {name: round(ms, 3) for name, ms in row.ms.items()}, row.notes, file=sys.stderr)

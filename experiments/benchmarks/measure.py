@@ -16,6 +16,7 @@ from typing import Any
 import jax
 
 from gru_research.core.files import replacing
+from gru_research.core.workers import Failure
 from gru_research.tuning import processes
 from gru_research.tuning.timing import Contender
 from gru_research.tuning.timing import median_ms as median_ms
@@ -58,7 +59,7 @@ def apart(prepare: processes.Prepare, cases: Sequence[Any], workers: int, timeou
     measured = processes.measure_apart(prepare, missing, workers, timeout)
     for case, path in zip(cases, kept, strict=True):
         result = pickle.loads(path.read_bytes()) if path else next(measured)
-        if not path and not isinstance(result, processes.Failure) and (new := file(case)):
+        if not path and not isinstance(result, Failure) and (new := file(case)):
             with replacing(new) as temporary:
                 temporary.write_bytes(pickle.dumps(result))
         yield result

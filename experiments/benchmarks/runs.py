@@ -22,6 +22,7 @@ import numpy as np
 
 from experiments.benchmarks import measure
 from gru_research import preset
+from gru_research.core.workers import Failure
 from gru_research.data.batches import Batches
 from gru_research.data.corpus import load_corpus
 from gru_research.data.pairs import encode
@@ -125,7 +126,7 @@ def main() -> None:
     processes.share_the_gpu()
     cases, rows = _cases(jax.default_backend() == "gpu"), []
     for case, found in zip(cases, measure.apart(prepare, cases, 1, timeout=1200), strict=True):
-        if isinstance(found, processes.Failure):
+        if isinstance(found, Failure):
             sys.exit(f"{case.name}: {found.reason}")
         rows += found
     packages = ["jax", "flax", *(["torch"] if any(case.name == _TWIN for case in cases) else [])]

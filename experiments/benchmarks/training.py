@@ -20,6 +20,7 @@ from experiments.benchmarks import measure
 from experiments.benchmarks.ours import SPEED, prepare_row
 from gru_research import Config, preset
 from gru_research.core import runtime
+from gru_research.core.workers import Failure
 from gru_research.data.batches import Batches
 from gru_research.data.corpus import load_corpus
 from gru_research.tuning import processes
@@ -91,7 +92,7 @@ def main() -> None:
     found = list(zip(names, measure.apart(prepare, systems, 1, timeout=1200), strict=True))
     print(*found, sep="\n", file=sys.stderr)
     for name, row in found:
-        if isinstance(row, processes.Failure):
+        if isinstance(row, Failure):
             sys.exit(f"{name}: {row.reason}")
         best[name] = max(row, best.get(name, row), key=lambda row: row[SPEED])
     rows = [

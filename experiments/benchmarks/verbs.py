@@ -22,6 +22,7 @@ from experiments.benchmarks import measure
 from gru_research import load
 from gru_research.core import runtime
 from gru_research.core.text import read_lines
+from gru_research.core.workers import Failure
 from gru_research.training.loading import StoredRun
 from gru_research.tuning import processes
 
@@ -97,7 +98,7 @@ def decoding(workdir: str) -> Iterator[Row]:
     cases += [(1, 5, 64), (8, 5, 64)] if measure.device_name().startswith("CPU") else [(8, 5, 1000)]
     cases = [(2, 2, 8)] if measure.SMALL else cases
     for row in measure.apart(functools.partial(_decoding, workdir), cases, processes.default_workers(), 600):
-        if isinstance(row, processes.Failure):
+        if isinstance(row, Failure):
             sys.exit(row.reason)
         yield row
 

@@ -11,7 +11,6 @@ from gru_research.cells.state import Shape
 
 # The kind of a learned array and its name. The kinds are the keys of a cell's parameters.
 WeightKey = tuple[str, str]
-_MOST_POSITIONS_APART = 1024
 
 
 class Weight(NamedTuple):
@@ -126,10 +125,7 @@ class Layout:
         added = [tuple(map(self.sums.get, names)) for names in self.products]
         return len(self.inputs) if added == [self.inputs] and not (self.has_heads or self.reads_x) else 1
 
-    def gates_in_piece(self, positions: int) -> int:
-        """`gates_together`, for a loop over so many steps times rows. A short one is faster with its gates apart."""
-        return self.gates_together if positions > _MOST_POSITIONS_APART else 1
-
-    def pieces(self, positions: int) -> tuple[int, ...]:
-        """`input_widths`, with the `gates_in_piece` as one."""
-        return self.input_widths if self.gates_in_piece(positions) == 1 else (sum(self.input_widths),)
+    @property
+    def pieces(self) -> tuple[int, ...]:
+        """`input_widths`, with the `gates_together` as one."""
+        return self.input_widths if self.gates_together == 1 else (sum(self.input_widths),)

@@ -2,16 +2,15 @@
 
 import collections
 import contextlib
-import json
 import os
-import selectors
 import shutil
-import signal
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
+from multiprocessing import connection
 from typing import Any
 
+from gru_research.core.workers import Failure, Worker
+from gru_research.launchers.worker import train_job
 from gru_research.sweeps.jobs import Job, by_devices, encode, fail, make_jobs, split
 from gru_research.sweeps.plan import Point
 
@@ -39,80 +38,54 @@ def worker_environments(gpus: Sequence[str], each: int, workers: int | None) -> 
     return [{"CUDA_VISIBLE_DEVICES": shares[k % len(shares)], **sharing} for k in range(count)]
 
 
-class _Worker:
-    def __init__(self, arguments: Sequence[str], environment: dict[str, str]) -> None:
-        self.environment, self.job = environment, Job()
-        # In a session of its own it hears of Ctrl-C once, from us. Several progress bars cannot share a terminal.
-        self.process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gru_research.launchers.worker", *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | environment | {"TTY_COMPATIBLE": "0", "PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,
-        )
-
-    def give(self, job: Job) -> None:
-        self.job = job
-        with contextlib.suppress(BrokenPipeError):  # Its death is noticed where its answer is read.
-            self.process.stdin.write(f"{encode(job)}\n".encode())
-            self.process.stdin.flush()
-
-    def close(self) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            self.process.stdin.close()
-        self.process.wait()
-        self.process.stdout.close()
-
-
 def run_in_workers(points: Sequence[Point], files: Sequence[str], workers: int | None, pack: int, probe: bool) -> None:
     """Trains `points` in child processes, which first run `files`. None outlives this call."""
     gpus = visible_gpus()
     for size, group in by_devices(points).items():
         environments = worker_environments(gpus, size, workers)
         jobs = collections.deque(make_jobs(group, len(environments), pack))
-        _drain(jobs, environments, [json.dumps({"pack": pack, "probe": probe}), *files])
+        _drain(jobs, environments, tuple(files), pack, probe)
 
 
-def _drain(jobs: collections.deque[Job], environments: list[dict[str, str]], arguments: list[str]) -> None:
-    with _supervising() as workers, selectors.DefaultSelector() as selector:
+def _drain(jobs: collections.deque[Job], environments: list[dict[str, str]], *options: Any) -> None:
+    """Gives the next job to whichever worker is free. One that fails is replaced by another with its environment."""
+    running: dict[Any, tuple[Job, dict[str, str]]] = {}
+    with _supervising() as workers:
 
-        def hire(environment: dict[str, str]) -> None:
-            workers.append(worker := _Worker(arguments, environment))
-            selector.register(worker.process.stdout, selectors.EVENT_READ, worker)
-            worker.give(jobs.popleft())
+        def give_next(environment: dict[str, str], worker: Worker | None = None) -> None:
+            if worker is None:
+                # Several progress bars cannot share a terminal.
+                workers.append(worker := Worker(environment | {"TTY_COMPATIBLE": "0"}))
+            running[worker] = (job := jobs.popleft()), environment
+            worker.submit(train_job, encode(job), *options)
 
         for environment in environments[: len(jobs)]:
-            hire(environment)
-        while selector.get_map():
-            worker = selector.select()[0][0].data
-            alive = worker.process.stdout.readline()
-            if alive and jobs:
-                worker.give(jobs.popleft())
-                continue
-            selector.unregister(worker.process.stdout)
-            worker.close()
-            if not alive:
-                jobs.extendleft(_after_death(worker.job, worker.process.returncode))
+            give_next(environment)
+        while running:
+            worker: Any = connection.wait(running)[0]
+            job, environment = running.pop(worker)
+            if failure := worker.result():
+                jobs.extendleft(_to_try_again(job, failure))
             if jobs:
-                hire(worker.environment)
+                give_next(environment, None if failure else worker)
+            else:
+                worker.close()
 
 
-def _after_death(job: Job, status: int) -> list[Job]:
-    """What to try again. Only a run that had the worker to itself is blamed."""
+def _to_try_again(job: Job, failure: Failure) -> list[Job]:
+    """Only a run that had the worker to itself is blamed."""
     left = [point for point in job if point.read().pending]
     if len(job) > 1:
         return split(left, min(2, len(left)))[::-1]
-    cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-    hint = " The system may have run out of memory." if status == -signal.SIGKILL else ""
     for point in left:
-        fail(point, f"Its worker {cause}.{hint}")
+        fail(point, f"Its worker failed: {failure.reason.rstrip('.')}.")
     return []
 
 
 @contextlib.contextmanager
-def _supervising() -> Iterator[list[_Worker]]:
+def _supervising() -> Iterator[list[Worker]]:
     """On the way out, workers save and stop. A second Ctrl-C kills them."""
-    workers: list[_Worker] = []
+    workers: list[Worker] = []
     try:
         yield workers
     finally:
@@ -123,5 +96,4 @@ def _supervising() -> Iterator[list[_Worker]]:
                 worker.process.wait()
         finally:
             for worker in workers:
-                worker.process.kill()
                 worker.close()

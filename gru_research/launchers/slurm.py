@@ -60,7 +60,7 @@ class _SlurmProcess:
                 runtime.prepare()
                 if self.processes > 1:
                     cluster.join("slurm")
-                worker.start(self.files)
+                worker.start(tuple(self.files))
                 run_job(job := decode(self.job), self.pack, self.probe)
         except SystemExit:
             if warned:

@@ -1,23 +1,16 @@
-"""A child process of a sweep: `python -m gru_research.launchers.worker OPTIONS [FILE.py ...]`.
+"""What a child process of a sweep does, in the pool or under Slurm."""
 
-OPTIONS are those of `run_job`, as JSON. It reads one job a line from standard input, and writes one line to standard
-output when that job is over.
-"""
-
-import json
+import functools
 import logging
-import os
-import queue
-import sys
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from gru_research.core import runtime
 from gru_research.core.user_code import run_python
 from gru_research.sweeps.points import forcing
 
 
-def start(files: Sequence[str]) -> None:
+@functools.cache
+def start(files: tuple[str, ...]) -> None:
     """Makes a fresh process ready for jobs, with the cells that `files` define."""
     runtime.prepare()
     logger = logging.getLogger("gru_research")
@@ -33,28 +26,9 @@ def start(files: Sequence[str]) -> None:
                     list(made)
 
 
-def _listen(lines: queue.SimpleQueue[str]) -> None:
-    with open(os.dup(0)) as jobs:
-        for line in jobs:
-            lines.put(line)
-    # The sweep is over or was killed. A worker that lingered would hold its runs' locks against the next launch.
-    os._exit(0)
-
-
-def main(options: str, *files: str) -> None:
-    """Serves until standard input closes."""
-    answers = os.dup(1)
-    os.dup2(2, 1)  # What users' code prints must not pass for an answer.
-    sys.stdout = sys.stderr
-    lines = queue.SimpleQueue[str]()
-    threading.Thread(target=_listen, args=(lines,), daemon=True).start()
+def train_job(encoded: str, files: tuple[str, ...], pack: int, probe: bool) -> None:
+    """`run_job`, on a job that another process has `encoded`."""
     start(files)
-    from gru_research.sweeps.jobs import decode, run_job
+    from gru_research.sweeps.jobs import decode, run_job  # Imports JAX, which must wait for `start`.
 
-    while True:
-        run_job(decode(lines.get()), **json.loads(options))
-        os.write(answers, b"\n")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_job(decode(encoded), pack, probe)

@@ -74,7 +74,7 @@ def pieces(joined: Array, widths: Widths) -> list[Array]:
     """An array of gates side by side, in the pieces in which a scan should hold it: of these `widths`, or all of one.
 
     XLA's CPU backend does not vectorise a loop that slices gates out of a time step's slice, so there each piece is an
-    array of its own: a gate, or all of `Layout.gates_in_piece`. On an accelerator, fewer arrays mean fewer kernels.
+    array of its own: a gate, or all of `Layout.gates_together`. On an accelerator, fewer arrays mean fewer kernels.
     """
     if isinstance(widths, int):
         count, rest = divmod(joined.shape[-1], widths)

@@ -94,11 +94,11 @@ def _projected(
     return jnp.concatenate(parts + [inputs.astype(dtype)] * layout.reads_x, axis=-1)
 
 
-def _product_widths(layout: Layout, inputs: int) -> Sequence[int]:
-    """The pieces in which so many `inputs` are projected. While they fit in the cache, one product is fastest."""
+def _projection_pieces(layout: Layout, inputs: Float[Array, "T B D"]) -> Sequence[int]:
+    """The widths in which `inputs` are projected. While the results fit in the cache, one product is fastest."""
     widths = layout.input_widths
-    if inputs * sum(widths) > _MOST_IN_ONE_PRODUCT:
-        return layout.pieces(inputs)
+    if math.prod(inputs.shape[:2]) * sum(widths) > _MOST_IN_ONE_PRODUCT:
+        return layout.pieces
     return (sum(widths[:-1]), widths[-1]) if layout.reads_x else (sum(widths),)
 
 
@@ -166,7 +166,7 @@ def prepare(
     controls = horizontal_dropout(dropout, layout, steps, rows)._replace(
         mask=None if mask is None else mask[..., None], resets=None if resets is None else resets[..., None]
     )
-    projected = _projected(layout, _product_widths(layout, steps * rows), params, dtype, inputs, controls.mask)
+    projected = _projected(layout, _projection_pieces(layout, inputs), params, dtype, inputs, controls.mask)
     zeros = jnp.zeros_like(projected.sum((0, 2)), jnp.promote_types(dtype, jnp.float32))
     initial = _initial(cell, initial_state, zeros)
     return Loop(projected, *loop_weights(layout, params, dtype), initial, controls, bias=input_bias(layout, params))
@@ -174,5 +174,5 @@ def prepare(
 
 def source_of(loop: Loop, cell: Cell, params: CellParams, inputs: Array, gates_apart: bool = False) -> RawInputs:
     """The `RawInputs` of a loop that `prepare` made from these arguments."""
-    widths = cell.layout.input_widths if gates_apart else cell.layout.pieces(math.prod(inputs.shape[:2]))
+    widths = cell.layout.input_widths if gates_apart else _projection_pieces(cell.layout, inputs)
     return RawInputs(inputs, params, functools.partial(_projected, cell.layout, widths, params, loop.projected.dtype))

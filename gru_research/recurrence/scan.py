@@ -44,12 +44,10 @@ def run(step: Step, loop: Loop, reverse: bool, remat: bool) -> Unrolled:
     input_widths: Widths = loop.shape[1]
     product_widths: int | dict[int, int] = loop.shape[1]
     if isinstance(step, Cell):
-        layout, gates = step.layout, 1
-        input_widths, positions = layout.input_widths, math.prod(loop.projected.shape[:2])
-        together = layout.gates_in_piece(positions)
+        layout, gates, input_widths = step.layout, 1, step.layout.input_widths
         # A CPU is slowed by every array that spans the sequence, so it keeps sums and adds the bias step by step.
-        if platform() == "cpu" and (together > 1 or math.prod(loop.shape) >= _LEAST_STATE):
-            gates, input_widths = together, layout.pieces(positions)
+        if platform() == "cpu" and (layout.gates_together > 1 or math.prod(loop.shape) >= _LEAST_STATE):
+            gates, input_widths = layout.gates_together, layout.pieces
             bias, loop = loop.bias, loop._replace(bias=None)
             # Under `remat` a sum spares no memory, and spares the product only if it holds all of it.
             sums = {} if remat and gates == 1 else _sums(layout, gates)

@@ -1,16 +1,12 @@
 """Measurements that compile side by side, each in a process of its own, and are then timed one at a time."""
 
-import concurrent.futures
 import contextlib
-import multiprocessing
 import os
-import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from gru_research.core.errors import UserError
+from gru_research.core.workers import Worker
 
 # Compiles what a case needs, and returns the function that measures it.
 Prepare = Callable[[Any], Callable[[], Any]]
@@ -18,13 +14,6 @@ Prepare = Callable[[Any], Callable[[], Any]]
 _MOST_WORKERS, _BYTES_FOR_A_WORKER = 16, 3 * 2**30
 # In a worker, what `Prepare` returned.
 _prepared: list[Callable[[], Any]] = []
-
-
-class Failure(NamedTuple):
-    """Why a case has no result. `by_user` says that its settings or code were refused."""
-
-    reason: str
-    by_user: bool = False
 
 
 def default_workers() -> int:
@@ -42,14 +31,6 @@ def share_the_gpu() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
-def _end_with_parent() -> None:
-    def watch() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 def _prepare(prepare: Prepare, case: Any) -> None:
     _prepared.append(prepare(case))
 
@@ -58,34 +39,9 @@ def _measure() -> Any:
     return _prepared[0]()
 
 
-class _Worker:
-    """A process for one case."""
-
-    def __init__(self, prepare: Prepare, case: Any) -> None:
-        self.pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent)
-        others = set(multiprocessing.active_children())
-        self.preparing = self.pool.submit(_prepare, prepare, case)
-        self.processes = set(multiprocessing.active_children()) - others
-
-    def result(self, future: concurrent.futures.Future[Any], timeout: float) -> Any:
-        """After a failure the process is gone, so a kernel that hangs slows no other."""
-        if not concurrent.futures.wait([future], max(timeout, 0)).done:
-            failure = Failure("no result in time")
-        elif isinstance(error := future.exception(), concurrent.futures.BrokenExecutor):
-            failure = Failure("the process crashed")
-        elif isinstance(error, UserError):
-            failure = Failure(str(error), by_user=True)
-        elif error:
-            failure = Failure("".join(traceback.format_exception(error.__cause__ or error))[-2000:].strip('"\n'))
-        else:
-            return future.result()
-        self.close()
-        return failure
-
-    def close(self) -> None:
-        for process in self.processes:
-            process.kill()
-        self.pool.shutdown()
+def _measured(worker: Worker, timeout: float) -> Any:
+    worker.submit(_measure)
+    return worker.result(timeout)
 
 
 def measure_apart(prepare: Prepare, cases: Sequence[Any], workers: int, timeout: float) -> Iterator[Any]:
@@ -101,13 +57,10 @@ def measure_apart(prepare: Prepare, cases: Sequence[Any], workers: int, timeout:
         deadline = time.monotonic() + timeout
         # A process that ended early would be torn down, with its share of the device, while the next one is timed.
         with contextlib.ExitStack() as stack:
-            started = [
-                stack.enter_context(contextlib.closing(_Worker(prepare, case)))
-                for case in cases[first : first + workers]
-            ]
-            failures = [worker.result(worker.preparing, deadline - time.monotonic()) for worker in started]
-            results = [
-                failure or worker.result(worker.pool.submit(_measure), timeout)
-                for worker, failure in zip(started, failures, strict=True)
-            ]
+            started = []
+            for case in cases[first : first + workers]:
+                started.append(worker := stack.enter_context(contextlib.closing(Worker(with_main=True))))
+                worker.submit(_prepare, prepare, case)
+            failures = [worker.result(max(deadline - time.monotonic(), 0)) for worker in started]
+            results = [failure or _measured(worker, timeout) for worker, failure in zip(started, failures, strict=True)]
         yield from results

@@ -9,13 +9,13 @@ import jax
 
 from gru_research.core import runtime
 from gru_research.core.errors import UserError
+from gru_research.core.workers import Failure
 from gru_research.recurrence import backends
 from gru_research.recurrence.kernels import table
 from gru_research.recurrence.kernels.requirements import current_device
 from gru_research.recurrence.kernels.table import Entry, Scope
 from gru_research.tuning import processes, trial
 from gru_research.tuning.layers import LayerCase, Request, layers_of
-from gru_research.tuning.processes import Failure
 
 
 class Case(NamedTuple):

@@ -79,7 +79,7 @@ def test_the_library_leaves_its_host_alone(toy_settings, tmp_path):
     "start",
     [
         "from gru_research.cli.main import main; main(['translate', '--workdir=none'])",
-        "from gru_research.launchers.worker import start; start([])",
+        "from gru_research.launchers.worker import start; start(())",
     ],
 )
 def test_our_own_processes_tune_the_allocator_before_jax_and_keep_compiled_programs(start, tmp_path):

@@ -9,11 +9,6 @@ from gru_research import Cell, find_cell, init_cell, sigmoid, tanh, unroll
 from gru_research.recurrence.scan import _LEAST_STATE
 
 
-@pytest.fixture(autouse=True)
-def gates_together_in_short_loops(monkeypatch):
-    monkeypatch.setattr("gru_research.cells.layout._MOST_POSITIONS_APART", 0)
-
-
 def crossed(g, h):
     (xa, xb), (ha, hb) = g.input("a", "b"), g.recur(h, "a", "b")
     return sigmoid(xa + hb) * tanh(ha + xb)

@@ -64,7 +64,7 @@ def own(g, h):
 @cell(state=("h",))
 def crashing(g, h):
     (x,) = g.input("n")
-    return os._exit(9) if "worker" in sys.orig_argv[3] else x + h
+    return os._exit(9) if "workers" in sys.orig_argv[3] else x + h
 """
     path = experiment("grid({'model.cell': [crashing, own.named('variant')]})", code)
     done = command("sweep", path, f"--workdir={tmp_path}/w")

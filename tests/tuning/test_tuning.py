@@ -3,13 +3,13 @@
 import functools
 import json
 import math
-import multiprocessing
 
 import jax
 import pytest
 
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cli.main import main
+from gru_research.core.workers import Failure, Worker
 from gru_research.recurrence import backends
 from gru_research.recurrence.fused import backend as fused
 from gru_research.recurrence.fused.kernel import FusedKernel
@@ -20,7 +20,7 @@ from gru_research.recurrence.local.kernel import LocalKernel
 from gru_research.tuning import processes, trial, tuner
 from gru_research.tuning.layers import LayerCase, Request, layers_of
 from gru_research.tuning.loops import make_loop
-from gru_research.tuning.processes import Failure, measure_apart
+from gru_research.tuning.processes import measure_apart
 from tests.recurrence.kernels.simulator import LocalSimulator, LocalWarpgroup, Simulator
 
 GOOD = {"error": 0.003, "scan_error": 0.003, "repeatable": True, "kernel_ms": 1, "scan_ms": 2}
@@ -52,12 +52,14 @@ def test_the_standard_sizes_are_those_of_the_packaged_table_which_holds_only_wha
     assert not any(entry.fault or trial.fault_of(entry.evidence) for entry in table.packaged())
 
 
-def test_a_case_that_raises_crashes_or_hangs_costs_only_itself():
+def test_a_case_that_raises_crashes_or_hangs_costs_only_itself(monkeypatch):
+    started = []
+    monkeypatch.setattr(processes, "Worker", lambda **options: started.append(Worker(**options)) or started[-1])
     cases = ["lambda: __import__('os')._exit(1)", "lambda: 1", "lambda: __import__('time').sleep(600)", "1 / 0"]
     found = list(measure_apart(eval, [*cases, "lambda: 5"], workers=3, timeout=4))
     assert [found[1], found[4]] == [1, 5] and found[3].reason.endswith("ZeroDivisionError: division by zero")
-    assert [found[0].reason, found[2].reason] == ["the process crashed", "no result in time"]
-    assert not multiprocessing.active_children()
+    assert [found[0].reason, found[2].reason] == ["its process exited with status 1", "no result in time"]
+    assert len(started) == 5 and all(worker.process.returncode is not None for worker in started)
 
 
 def test_each_pass_is_timed_with_each_tiling(monkeypatch):
