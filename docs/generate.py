@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from gru_research.blocks.definition import REGISTRY as BLOCKS
+from gru_research.blocks.definition import BLOCKS
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.definition import Cell
 from gru_research.cells.parameters import init_cell
@@ -20,7 +20,7 @@ from gru_research.core.noise import NO_DROPOUT
 from gru_research.recurrence import associative
 from gru_research.recurrence.fused import backend as fused
 from gru_research.recurrence.local import backend as local
-from gru_research.recurrence.preparation import prepare
+from gru_research.recurrence.preparation import prepare_loop
 from gru_research.recurrence.step import Loop
 from gru_research.training.config import TASKS, Config
 from gru_research.training.optimizer import OPTIMIZERS, SCHEDULES
@@ -116,7 +116,7 @@ def _backends() -> list[str]:
 
 def _loop(cell: Cell) -> Loop:
     params = init_cell(cell, jax.random.key(0), *cell.sizes)
-    return prepare(cell, params, jnp.zeros((8, 64, _WIDTH)), None, None, None, NO_DROPOUT, jnp.bfloat16)
+    return prepare_loop(cell, params, jnp.zeros((8, 64, _WIDTH)), None, None, None, NO_DROPOUT, jnp.bfloat16)
 
 
 def _briefly(reason: str, name: str) -> str:

@@ -28,7 +28,7 @@ def arguments() -> argparse.Namespace:
 
 def train_arms(config: Config, sweep: Sequence[Mapping[str, Any]], probe: Callable[[str], Any] | None = None) -> Study:
     """Trains `sweep` in the folder that the command line names, and calls `probe` on that."""
-    runtime.prepare()
+    runtime.prepare_process()
     workdir = arguments().workdir
     sweep = [{**point, **_TRIAL} for point in (sweep[0], sweep[-1])] if arguments().trial else sweep
     # Divergence is a result, and any other failure is not.

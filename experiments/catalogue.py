@@ -107,7 +107,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workdir", required=True, help="The sweep's folder. What is finished there is kept.")
-    runtime.prepare()
+    runtime.prepare_process()
     points = iter(gr.run_sweep(get_config(), get_sweep(), parser.parse_args().workdir))
     rows, notes = [{"Model": name} for name in MODELS], []
     for heading, column in columns().items():

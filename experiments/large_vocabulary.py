@@ -23,7 +23,7 @@ from absl import app, flags, logging
 
 from experiments.benchmarks import measure
 from gru_research import Config, load, preset, train
-from gru_research.core.runtime import prepare
+from gru_research.core.runtime import prepare_process
 from gru_research.core.symbols import UNK
 from gru_research.core.text import read_lines, read_parallel
 from gru_research.data.vocabulary import SPECIALS
@@ -155,7 +155,7 @@ def compare_partitions(size: Size) -> str:
 
 def main(_: Sequence[str]) -> None:
     """Runs what suits this device."""
-    prepare()
+    prepare_process()
     logging.set_verbosity(logging.WARNING)
     tiny = Size("tiny", 2, 1000, _model(16, 16, 4) | {"data.buckets": 1}, 8)
     if _PARTITIONS.value:

@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--order", choices=["sequential", "permuted"], default="sequential")
     parser.add_argument("--epochs", type=float, default=EPOCHS)
     flags = parser.parse_args()
-    runtime.prepare()
+    runtime.prepare_process()
 
     order = np.arange(784) if flags.order == "sequential" else np.random.RandomState(0).permutation(784)
     files = {split: flags.workdir / f"{flags.order}.{split}.npz" for split in ("train", "test")}

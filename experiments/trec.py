@@ -33,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workdir", required=True, type=Path, help="The folder for the tables and the runs.")
     workdir = parser.parse_args().workdir
-    runtime.prepare()
+    runtime.prepare_process()
 
     workdir.mkdir(parents=True, exist_ok=True)
     files = {}

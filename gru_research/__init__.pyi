@@ -11,7 +11,7 @@ from gru_research.cells.state import State
 from gru_research.core.cluster import join as join_cluster
 from gru_research.core.errors import UserError
 from gru_research.core.noise import Dropout
-from gru_research.core.runtime import prepare as prepare_process
+from gru_research.core.runtime import prepare_process
 from gru_research.evaluation.alignment.aligner import align as align_documents
 from gru_research.evaluation.alignment.aligner import check as check_pairs
 from gru_research.evaluation.alignment.aligner import match as match_sentences

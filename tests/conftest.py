@@ -26,9 +26,9 @@ gc.set_threshold(200_000, 50, 100)
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache():
     """Tests in this process share compiled programs with the commands that they start."""
-    from gru_research.core.runtime import prepare
+    from gru_research.core.runtime import prepare_process
 
-    prepare()
+    prepare_process()
 
 
 @pytest.fixture(autouse=True)

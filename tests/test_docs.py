@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 import gru_research
-from gru_research.cells.definition import REGISTRY
+from gru_research.cells.definition import CELLS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
@@ -21,9 +21,9 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 @pytest.fixture(autouse=True)
 def own_registry():
-    before = dict(REGISTRY)
+    before = dict(CELLS)
     yield
-    REGISTRY.update(before)
+    CELLS.update(before)
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def memory_row(name: str) -> dict[str, Any]:
 def main() -> None:
     """Writes the tables."""
     argparse.ArgumentParser(description=__doc__).parse_args()
-    runtime.prepare()
+    runtime.prepare_process()
     speeds = [speed_row(name) for name in CELLS]
     means = (
         f"{statistics.geometric_mean(row[f'{label}: speed-up'] for row in speeds):.2f} ({label})" for label in SIZES

@@ -103,7 +103,7 @@ def steps_row(case: tuple[str, str, str]) -> Callable[[], Row]:
     """The five training steps of the `benchmark` preset."""
     backend, state_of_cache, cache = case
     os.environ["GRU_RESEARCH_CACHE"] = cache
-    runtime.prepare()
+    runtime.prepare_process()
     seconds = dict.fromkeys(("Tracing", "Lowering", "Compiling"), 0.0)
 
     @contextlib.contextmanager

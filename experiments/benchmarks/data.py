@@ -44,7 +44,7 @@ def partitions(corpus: Corpus, batches: Batches) -> str:
     source_size, target_size = map(len, corpus.vocabularies)
     results = []
     for size in 15_000, 30_000:
-        grouped = Partitions(batches, size, source_size, target_size, joint=False, group=True)
+        grouped = Partitions(batches, size, [source_size, target_size], group=True, keep_head=True)
         results.append(f"of {size:,} words: {grouped.count_ungrouped}, or {grouped.count} grouped")
     return "; ".join(results)
 

@@ -59,7 +59,7 @@ def _peer(config: Config, system: System) -> Callable[[], Row]:
 
 def prepare_training(steps: int, system: System) -> Callable[[], Row]:
     """All systems get the same allocator settings and the same batches, and compile afresh."""
-    runtime.prepare()
+    runtime.prepare_process()
     jax.config.update("jax_enable_compilation_cache", False)
     only_training = {"data.valid_file": "", "data.test_file": "", "data.holdout": 0}
     config = ptb_small.get_config().override(only_training | {"train.steps": steps, "train.checkpoint_every": steps})
@@ -106,7 +106,7 @@ def prepare_start(case: tuple[int, bool]) -> Callable[[], Row]:
     """The preset on a corpus of so many words, perhaps in one line, with nothing in the cache."""
     folder = tempfile.TemporaryDirectory()
     os.environ["GRU_RESEARCH_CACHE"] = f"{folder.name}/cache"
-    runtime.prepare()
+    runtime.prepare_process()
     write_corpus(corpus := Path(folder.name, "corpus.txt"), *case)
     config = preset("language_model").override({"data.train_file": corpus, "train.log_every": 1})
 

@@ -31,7 +31,7 @@ from gru_research.core.numerics import compute_dtype
 from gru_research.core.runtime import UNTUNED
 from gru_research.core.workers import Failure
 from gru_research.recurrence import backends
-from gru_research.recurrence.preparation import prepare
+from gru_research.recurrence.preparation import prepare_loop
 from gru_research.recurrence.unroll import to_time_major, unroll
 from gru_research.tuning import processes
 from gru_research.tuning.loops import worst_error
@@ -87,7 +87,9 @@ def _jax_contenders(case: Case, names: Sequence[str]) -> tuple[dict[str, Contend
         return unroll(cell, params, x, lengths=lengths, backend=backend, dtype=x.dtype, time_major=True).outputs
 
     def loop(key: Array) -> Any:
-        return prepare(cell, init(key), *to_time_major(data[0], data[2], None, None, True), None, NO_DROPOUT, dtype)
+        return prepare_loop(
+            cell, init(key), *to_time_major(data[0], data[2], None, None, True), None, NO_DROPOUT, dtype
+        )
 
     init = functools.partial(init_cell, cell, input_size=case.width, hidden_size=case.width)
     loops = [jax.eval_shape(loop, jax.random.key(0))]

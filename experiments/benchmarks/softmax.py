@@ -22,21 +22,21 @@ from gru_research.core import runtime
 from gru_research.core.mesh import Shards
 from gru_research.core.numerics import compute_dtype
 from gru_research.outputs.config import OutputConfig
-from gru_research.outputs.layer import Params, Tokens
+from gru_research.outputs.layer import OutputParams, Tokens
 
 ADAM = optax.adam(1e-3)
 
 
-def _plain(params: Params, tokens: Tokens) -> jax.Array:
+def _plain(params: OutputParams, tokens: Tokens) -> jax.Array:
     table = params["table"].astype(tokens.hidden.dtype)
     logits = jnp.dot(tokens.hidden, table.T, preferred_element_type=jnp.float32) + params["word_bias"]
     return tokens.weights @ optax.softmax_cross_entropy_with_integer_labels(logits, tokens.targets)
 
 
-def _contender(loss: Any, params: Params, tokens: Tokens) -> measure.Contender:
+def _contender(loss: Any, params: OutputParams, tokens: Tokens) -> measure.Contender:
     """Loss, gradients and Adam. Its memory is the temporaries alone."""
 
-    def step(params: Params, slots: Any, tokens: Tokens) -> Any:
+    def step(params: OutputParams, slots: Any, tokens: Tokens) -> Any:
         gradient, d_hidden = jax.grad(lambda p, h: loss(p, tokens._replace(hidden=h)), (0, 1))(params, tokens.hidden)
         updates, slots = ADAM.update(gradient, slots)
         return optax.apply_updates(params, updates), slots, d_hidden
@@ -101,7 +101,7 @@ def partition_rows(words: int, tau: int, width: int, batch_size: int, steps: int
 
 def main() -> None:
     """Runs both comparisons at the sizes that suit this device."""
-    runtime.prepare()
+    runtime.prepare_process()
     on_cpu = jax.default_backend() == "cpu"
     large, count, width = (200_000, 2048, 256) if on_cpu else (500_000, 8192, 512)
     if measure.SMALL:

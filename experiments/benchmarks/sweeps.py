@@ -21,7 +21,7 @@ import jax
 from experiments.benchmarks import measure
 from gru_research import Config, find_cell, preset
 from gru_research.cli.options import overrides
-from gru_research.core.runtime import prepare
+from gru_research.core.runtime import prepare_process
 from gru_research.training.config import TASKS
 from gru_research.training.contract import trace_loss
 from gru_research.training.feed import buffer_of, packed
@@ -113,7 +113,7 @@ def main() -> None:
     """Measures, and writes the tables."""
     # This process holds the device while the commands run.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    prepare()
+    prepare_process()
     configs = {
         "adding, length 10, width 16": preset("adding").override(TINY),
         "adding, length 100, width 128": preset("adding").override(SMALL),

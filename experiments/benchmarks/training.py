@@ -65,7 +65,7 @@ def _peer(config: Config, peer: Peer) -> Callable[[], Row]:
 
 def prepare(system: Peer | dict[str, Any]) -> Callable[[], Row]:
     """All systems get the same allocator settings, and compile afresh."""
-    runtime.prepare()
+    runtime.prepare_process()
     jax.config.update("jax_enable_compilation_cache", False)
     if isinstance(system, Peer):
         return _peer(_config(), system)

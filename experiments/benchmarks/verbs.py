@@ -78,7 +78,7 @@ def commands(folder: Path, data: Path) -> Iterator[Row]:
 
 
 def _decoding(workdir: str, case: tuple[int, int, int]) -> Callable[[], Row]:
-    runtime.prepare()
+    runtime.prepare_process()
     members, beam, count = case
     test, translator = StoredRun(workdir).task({}).corpus.test, load([workdir] * members)
     assert test

@@ -12,7 +12,7 @@ from gru_research.core.arguments import checked
 from gru_research.core.errors import UserError
 from gru_research.core.registry import Registry
 
-REGISTRY: Registry["Block"] = Registry("block", "blocks.catalogue")
+BLOCKS: Registry["Block"] = Registry("block", "blocks.catalogue")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Block:
 
     def with_options(self, **values: Any) -> Self:
         """Sets options: `gated.with_options(kernel=2)`."""
-        return dataclasses.replace(self, chosen=options.choose(self.function, self.chosen, values))
+        return dataclasses.replace(self, chosen=options.with_values(self.function, self.chosen, values))
 
 
 @overload
@@ -65,7 +65,7 @@ def block(function: Callable[..., Array] | None = None, /, *, stream: bool = Tru
     def make(function: Callable[..., Array]) -> Block:
         made = Block(function.__name__, function, stream)
         object.__setattr__(made, "__doc__", function.__doc__)
-        return REGISTRY.add(made.name, made)
+        return BLOCKS.add(made.name, made)
 
     return make if function is None else make(function)
 
@@ -73,4 +73,4 @@ def block(function: Callable[..., Array] | None = None, /, *, stream: bool = Tru
 @checked
 def find_block(block: Block | str) -> Block:
     """The block of that name. A user's block hides a built-in one."""
-    return block if isinstance(block, Block) else REGISTRY.find(block)
+    return block if isinstance(block, Block) else BLOCKS.find(block)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 # The key under which a block remembers how many steps have passed. No name of a user's is like it.
 _COUNT = "steps so far"
@@ -72,5 +72,9 @@ class History:
 
     def _from_end(self, x: Array, count: int) -> Array:
         """So many steps of `x`, from the index that is each row's number of real steps."""
-        index = jnp.arange(count)[:, None] + self.mask.sum(0)[None]
-        return jnp.take_along_axis(x, jnp.expand_dims(index, range(2, x.ndim)), axis=0)
+        return take_steps(x, jnp.arange(count)[:, None] + self.mask.sum(0)[None])
+
+
+def take_steps(x: Shaped[Array, "T B ..."], steps: Int[Array, "S B"]) -> Shaped[Array, "S B ..."]:
+    """For each row of a time-major array, its own `steps`."""
+    return jnp.take_along_axis(x, jnp.expand_dims(steps, range(2, x.ndim)), axis=0)

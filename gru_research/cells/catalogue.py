@@ -2,7 +2,7 @@
 
 import contextlib
 
-from gru_research.cells.definition import REGISTRY, Cell
+from gru_research.cells.definition import CELLS, Cell
 from gru_research.cells.state import Misfit
 from gru_research.core.arguments import checked
 from gru_research.core.errors import UserError
@@ -10,13 +10,13 @@ from gru_research.core.registry import DEFINITIONS
 from gru_research.core.text import PathLike
 from gru_research.core.user_code import blaming, run_python
 
-BUILT_IN: dict[str, Cell] = REGISTRY.built_in
+BUILT_IN: dict[str, Cell] = CELLS.built_in
 
 
 @checked
 def find_cell(cell: Cell | str) -> Cell:
     """The cell of that name. A user's cell hides a built-in one."""
-    return cell if isinstance(cell, Cell) else REGISTRY.find(cell)
+    return cell if isinstance(cell, Cell) else CELLS.find(cell)
 
 
 @checked

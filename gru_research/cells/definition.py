@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from gru_research.cells.gates import Activation, Edits, Gates, Initializer
 from gru_research.cells.layout import Layout
 from gru_research.cells.state import State, States
-from gru_research.cells.tracing import explaining, trace
+from gru_research.cells.tracing import explaining, trace_cell
 from gru_research.core import fingerprints, options
 from gru_research.core.arguments import Count, Size, checked
 from gru_research.core.errors import UserError, unknown
 from gru_research.core.registry import Registry
 
 _MODULES = ("classic", "ablations", "minimal", "searched", "stabilised", "long_memory", "lstms", "diagonal", "matrix")
-REGISTRY: Registry["Cell"] = Registry("cell", *(f"cells.{name}" for name in _MODULES))
+CELLS: Registry["Cell"] = Registry("cell", *(f"cells.{name}" for name in _MODULES))
 
 # The sizes at which a cell can be looked at before it is put in a layer.
 _EXAMPLE_SIZES = (96, 96)
@@ -80,14 +80,14 @@ class Cell:
 
     def with_options(self, **values: Any) -> Self:
         """Sets options: `slstm.with_options(heads=8)`."""
-        return dataclasses.replace(self, chosen=options.choose(self.function, self.chosen, values))
+        return dataclasses.replace(self, chosen=options.with_values(self.function, self.chosen, values))
 
     @checked
     def named(self, name: str, doc: str = "") -> Self:
         """Registers this variant, so that `model.cell` can name it."""
         variant = dataclasses.replace(self, name=name, revision="")
         object.__setattr__(variant, "__doc__", doc or self.function.__doc__)
-        REGISTRY.add(name, variant)
+        CELLS.add(name, variant)
         return variant
 
     @checked
@@ -151,7 +151,7 @@ def _layout(cell: Cell) -> Layout:
         declared = cell.declared or (State(),) * len(cell.state)
         resolved = [state.resolve(name, width, named) for name, state in zip(cell.state, declared, strict=True)]
         shapes, starts = zip(*resolved, strict=True)
-        layout = trace(cell, input_size, width, shapes, starts)
+        layout = trace_cell(cell, input_size, width, shapes, starts)
     require(cell, "tap", (*dict(cell.edits.clamps), *cell.edits.cuts), layout.taps + layout.nested_taps)
     require(cell, "gate", dict(cell.edits.activations), layout.gates)
     return layout

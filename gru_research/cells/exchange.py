@@ -10,7 +10,7 @@ from jax import Array
 
 from gru_research.cells import classic
 from gru_research.cells.definition import Cell
-from gru_research.cells.parameters import CellParams, check_params, join, sized_for
+from gru_research.cells.parameters import CellParams, check_params, concatenate_gates, sized_for
 from gru_research.core.arguments import Count, checked
 from gru_research.core.arrays import as_array
 from gru_research.core.errors import UserError
@@ -93,7 +93,7 @@ def to_torch(cell: Cell | str, params: CellParams, layer: Count = 0, backward: b
     )
     arrays = (params["input"], params["recurrent"], params["bias"], second)
     suffix = _torch_suffix(layer, backward)
-    return {f"{kind}{suffix}": np.array(join(x, names).T) for kind, x in zip(_TORCH, arrays, strict=True)}
+    return {f"{kind}{suffix}": np.array(concatenate_gates(x, names).T) for kind, x in zip(_TORCH, arrays, strict=True)}
 
 
 @checked

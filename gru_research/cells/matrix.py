@@ -14,7 +14,7 @@ _MATRICES = State(shape=lambda width, heads: (heads, width // heads, width // he
 _VECTORS = State(shape=lambda width, heads: (heads, width // heads))
 
 
-def read(memory: Array, key: Array) -> Array:
+def retrieve(memory: Array, key: Array) -> Array:
     """Each head's matrix times its vector."""
     return jnp.einsum("bhij,bhj->bhi", memory, key)
 
@@ -35,7 +35,7 @@ def mlstm(g: Gates, h: Array, c: Array, n: Array, m: Array, *, heads: int = 4) -
     c, n = f[..., None] * c + v[..., None] * written[:, :, None], f * n + written
     # The floor is 1 in true units. The clip keeps it finite, where the output is 0 in any case.
     divisor = jnp.maximum(jnp.abs((n * q).sum(-1)), jnp.exp(jnp.clip(-m, -40, 40)))
-    return g.gate("output", xo, sigmoid) * (read(c, q) / divisor[..., None]).reshape(h.shape), c, n, m
+    return g.gate("output", xo, sigmoid) * (retrieve(c, q) / divisor[..., None]).reshape(h.shape), c, n, m
 
 
 def _unit(x: Array) -> Array:
@@ -53,5 +53,5 @@ def deltanet(g: Gates, y: Array, s: Array, *, heads: int = 4, most_beta: float =
     q, k = _unit(q), _unit(k)
     (x_beta,) = g.input("beta", width=heads, bias=False, init=start)
     beta = most_beta * g.gate("write", x_beta, sigmoid)
-    s = s + (beta[..., None] * (v - read(s, k)))[..., None] * k[:, :, None]
-    return (_unit(read(s, q)) * size**0.5 * g.param("gain", (size,), 1.0)[None, None]).reshape(y.shape), s
+    s = s + (beta[..., None] * (v - retrieve(s, k)))[..., None] * k[:, :, None]
+    return (_unit(retrieve(s, q)) * size**0.5 * g.param("gain", (size,), 1.0)[None, None]).reshape(y.shape), s

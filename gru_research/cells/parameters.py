@@ -163,6 +163,6 @@ def _listed(entries: Sequence[WeightKey]) -> str:
     return ", ".join(f"[{kind!r}][{name!r}]" for kind, name in entries)
 
 
-def join(arrays: dict[str, Array], names: Sequence[str]) -> Array:
+def concatenate_gates(arrays: dict[str, Array], names: Sequence[str]) -> Array:
     """The gates `names` side by side."""
     return jnp.concatenate([arrays[name] for name in names], axis=-1)

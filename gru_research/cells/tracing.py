@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, get_opaque_trace_state, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, get_opaque_trace_state, jaxpr_as_fun
 
 from gru_research.cells import analysis
 from gru_research.cells.gates import Gates, Init, Linear
 from gru_research.cells.layout import Layout, Weight, WeightKey
 from gru_research.cells.state import Misfit, Shape, States
+from gru_research.core import jaxprs
 from gru_research.core.errors import UserError
 
 CellFunction = Callable[[Gates, States], States]
@@ -140,7 +141,7 @@ class _Recorder:
         return x
 
 
-def trace(
+def trace_cell(
     function: CellFunction, input_size: int, width: int, shapes: Sequence[Shape], starts: Sequence[float | np.ndarray]
 ) -> Layout:
     """The layout of a cell whose states have these `shapes` and `starts`."""
@@ -204,8 +205,7 @@ def _check_states(new: States, shapes: Sequence[Shape]) -> None:
 
 
 def _primitives(jaxpr: Jaxpr) -> set[str]:
-    inner = (_primitives(each) for equation in jaxpr.eqns for each in jaxprs_in_params(equation.params))
-    return {equation.primitive.name for equation in jaxpr.eqns}.union(*inner)
+    return {each.primitive.name for equation in jaxpr.eqns for each in (equation, *jaxprs.inside(equation))}
 
 
 def _why_no_gradient(traced: ClosedJaxpr) -> str | None:

@@ -16,7 +16,7 @@ from gru_research.core.errors import UserError
 from gru_research.core.output import text_output
 from gru_research.core.text import BOUNDARY, STDIO
 from gru_research.evaluation.inputs import MOST_CHARACTERS, MOST_LINES, check_lines, check_paths
-from gru_research.evaluation.spreadsheet import as_text
+from gru_research.evaluation.spreadsheet import as_literal
 from gru_research.formats.headings import Side
 from gru_research.formats.lines import file_of, line_up, read_text
 
@@ -148,5 +148,5 @@ def _verdicts(
 
 def _row(source: str, target: str, score: float | None, *notes: object) -> str:
     # A space guards the text without changing it for `train`, which strips it.
-    cells = as_text(source, " "), as_text(target, " "), "" if score is None else f"{score:.2f}", *notes
+    cells = as_literal(source, " "), as_literal(target, " "), "" if score is None else f"{score:.2f}", *notes
     return "\t".join(map(str, cells))

@@ -16,7 +16,7 @@ accepts = options.is_override
 
 def define(flags: absl_flags.FlagValues) -> None:
     """Adds this verb's flags."""
-    options.define_run(flags)
+    options.define_run_flags(flags)
     absl_flags.DEFINE_string("input", None, "A file to score, in the form of the test set.", flag_values=flags)
     absl_flags.DEFINE_enum("split", "test", ["test", "valid"], "The set to score.", flag_values=flags)
     absl_flags.DEFINE_string("encoding", None, "Short for --config.data.encoding.", flag_values=flags)

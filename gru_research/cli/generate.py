@@ -10,7 +10,7 @@ from gru_research.cli import options
 
 def define(flags: absl_flags.FlagValues) -> None:
     """Adds this verb's flags."""
-    options.define_run(flags)
+    options.define_run_flags(flags)
     absl_flags.DEFINE_string("prompt", "", "The text to continue.", flag_values=flags)
     absl_flags.DEFINE_integer("length", 200, "How many pieces to draw.", lower_bound=0, flag_values=flags)
     absl_flags.DEFINE_float("temperature", 1.0, "Divides the logits. 0: take the likeliest.", 0, flag_values=flags)

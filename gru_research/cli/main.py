@@ -100,5 +100,5 @@ def _run(name: str, argv: list[str]) -> int:
             raise UserError(f"Unexpected argument {argument!r}. See gru-research {name} --help.")
     # A verb that can do without JAX says so, and is spared the import.
     if getattr(verb, "uses_jax", lambda _: True)(flags):
-        runtime.prepare()
+        runtime.prepare_process()
     return verb.run(flags, arguments) or 0

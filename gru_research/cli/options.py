@@ -17,7 +17,7 @@ def define_cells(flags: absl_flags.FlagValues) -> None:
     )
 
 
-def load_cells(flags: absl_flags.FlagValues) -> None:
+def load_named_cells(flags: absl_flags.FlagValues) -> None:
     """Runs the file that `--cells` names, if any."""
     if flags.cells:
         from gru_research.cells import catalogue
@@ -25,7 +25,7 @@ def load_cells(flags: absl_flags.FlagValues) -> None:
         catalogue.load_cells(flags.cells)
 
 
-def define_run(flags: absl_flags.FlagValues) -> None:
+def define_run_flags(flags: absl_flags.FlagValues) -> None:
     """Adds the flags that name a trained run."""
     absl_flags.DEFINE_string("workdir", None, "The run's directory.", flag_values=flags)
     absl_flags.DEFINE_enum("parameters", "best", ["best", "last", "averaged"], "Which to use.", flag_values=flags)

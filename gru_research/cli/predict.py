@@ -14,7 +14,7 @@ from gru_research.core.text import STDIO
 
 def define(flags: absl_flags.FlagValues) -> None:
     """Adds this verb's flags."""
-    options.define_run(flags)
+    options.define_run_flags(flags)
     absl_flags.DEFINE_string("input", STDIO, "The examples: lines of text, a table or an .npz.", flag_values=flags)
     absl_flags.DEFINE_string("output", STDIO, "Where the predictions go.", flag_values=flags)
     absl_flags.DEFINE_string("encoding", "utf-8", "The encoding of the input.", flag_values=flags)

@@ -76,7 +76,7 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
     from gru_research.probes.sweep import find, probe_sweep, store
     from gru_research.training.directory import RunDirectory
 
-    options.load_cells(flags)
+    options.load_named_cells(flags)
     directory = RunDirectory(flags.workdir)
     if not directory.exists():
         runs = probe_sweep(flags.workdir, plots=flags.plots, plot_dir=flags.plot_dir, may_spawn=True, **choices)

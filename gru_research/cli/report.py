@@ -26,5 +26,5 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> None:
         raise UserError("report needs --workdir=DIR.")
     from gru_research.reports.files import write_report
 
-    options.load_cells(flags)
+    options.load_named_cells(flags)
     print(write_report(flags.workdir, flags.attention, figures=flags.figures, by=flags.by))

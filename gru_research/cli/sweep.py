@@ -74,7 +74,7 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
     workers, files = 0 if flags.cluster else flags.workers, [flags.cells, path] if flags.cells else [path]
     if workers != 0 and not flags.trials:
         runtime.leave_accelerators_to_workers()
-    options.load_cells(flags)
+    options.load_named_cells(flags)
     with forcing(forced):
         experiment = run_python(path)
         config = config_from(path, experiment).override(forced)
@@ -127,12 +127,12 @@ def _search(flags: absl_flags.FlagValues, config: Any, space: Any, forced: dict[
 
 
 def _show(points: list[Any], jobs: dict[str, str]) -> None:
-    from gru_research.sweeps.plan import describe
+    from gru_research.sweeps.plan import as_assignments
 
     for point in {point.workdir: point for point in points}.values():
         numbers = {name: x for name, x in (point.results or {}).items() if isinstance(x, float)}
         scores = {name: f"{x:.4g}" for name, x in numbers.items() if name.startswith(("valid_", "test_"))}
-        status, outcome = point.status, " ".join((point.error or describe(scores)).split())
+        status, outcome = point.status, " ".join((point.error or as_assignments(scores)).split())
         if point.workdir in jobs:
             status, outcome = "queued", f"job={jobs[point.workdir]}"
-        print(f"{status}\t{point.name}\t{describe(point.overrides)}\t{outcome}".rstrip())
+        print(f"{status}\t{point.name}\t{as_assignments(point.overrides)}\t{outcome}".rstrip())

@@ -36,7 +36,7 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> None:
     placement.join(flags)
     from gru_research.training.presets import find_config
 
-    options.load_cells(flags)
+    options.load_named_cells(flags)
     config = find_config(flags.config).override(options.overrides(arguments, flags.encoding)).check()
     if flags.show_config:
         for leaf in config.leaves():

@@ -48,7 +48,7 @@ class Margins(NamedTuple):
 
 
 @contextlib.contextmanager
-def grid(
+def axes_grid(
     rows: int, columns: int, title: str, size: tuple[float, float] = (4.2, 3.0), margins: Margins | None = None
 ) -> Iterator[tuple[Figure, Any]]:
     """A figure and its `[rows, columns]` axes, each of `size` inches, to be drawn on inside the block.

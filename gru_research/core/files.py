@@ -53,7 +53,7 @@ def _sync(path: Path) -> None:
 def write_whole(path: "epath.Path", content: bytes) -> None:
     """Writes a file whole or not at all, on a disk or in a bucket."""
     if "://" in os.fspath(path):
-        from gru_research.core.buckets import filesystem  # Keeps epath out of every command's start-up.
+        from gru_research.core.cloud import filesystem  # Keeps epath out of every command's start-up.
 
         # An object appears only when its upload is complete.
         filesystem(path).pipe_file(os.fspath(path), content)

@@ -154,7 +154,7 @@ class Computation:
         return self.program == stored.program or (stored.libraries != libraries() and self.fingerprint.matches(stored))
 
 
-def noise(shapes: Any, seed: int = 0) -> Any:
+def fixed_arrays(shapes: Any, seed: int = 0) -> Any:
     """Fixed float32 arrays for a tree of shapes. A matrix is scaled so that its products stay moderate."""
     # RandomState's stream is the same under every version of NumPy.
     rng = np.random.RandomState(seed)

@@ -1,6 +1,6 @@
 """Runs a traced function one equation at a time, so that a rule can change what each does."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 CONTAINERS = ("jit", "remat2", "scan", "cond")
 
 # Given an equation and its operands, returns its results.
-Rule = Callable[[JaxprEqn, list[Array]], Sequence[Array]]
+EquationRule = Callable[[JaxprEqn, list[Array]], Sequence[Array]]
 
 
 def apply(equation: JaxprEqn, operands: Sequence[Array]) -> Sequence[Array]:
@@ -26,13 +26,13 @@ def read(variables: Iterable[Any], known: dict[Any, Array]) -> list[Array]:
     return [variable.val if isinstance(variable, Literal) else known[variable] for variable in variables]
 
 
-def run(equations: Iterable[JaxprEqn], known: dict[Any, Array], rule: Rule = apply) -> None:
+def run(equations: Iterable[JaxprEqn], known: dict[Any, Array], rule: EquationRule = apply) -> None:
     """Adds the results of `equations` to what is `known`."""
     for equation in equations:
         known.update(zip(equation.outvars, rule(equation, read(equation.invars, known)), strict=True))
 
 
-def evaluate(closed: Any, arguments: Sequence[Array], rule: Rule) -> list[Array]:
+def evaluate(closed: Any, arguments: Sequence[Array], rule: EquationRule) -> list[Array]:
     """The results of a jaxpr."""
     jaxpr = getattr(closed, "jaxpr", closed)
     known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*getattr(closed, "consts", ()), *arguments), strict=True))
@@ -40,13 +40,20 @@ def evaluate(closed: Any, arguments: Sequence[Array], rule: Rule) -> list[Array]
     return read(jaxpr.outvars, known)
 
 
+def inside(equation: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equations inside this one, at any depth."""
+    for jaxpr in jaxprs_in_params(equation.params):
+        for each in jaxpr.eqns:
+            yield each
+            yield from inside(each)
+
+
 def holds(equation: JaxprEqn, wanted: Callable[[JaxprEqn], bool]) -> bool:
-    """Whether there is such an equation inside this one, at any depth."""
-    inner = (each for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
-    return any(wanted(each) or holds(each, wanted) for each in inner)
+    """Whether there is such an equation `inside` this one."""
+    return any(map(wanted, inside(equation)))
 
 
-def open_up(equation: JaxprEqn, operands: list[Array], rule: Rule) -> Sequence[Array]:
+def open_up(equation: JaxprEqn, operands: list[Array], rule: EquationRule) -> Sequence[Array]:
     """Runs what is inside one of the `CONTAINERS` by `rule`: a scan step by step, and every branch of a cond."""
     if equation.primitive.name == "scan":
         return _unrolled_scan(equation, operands, rule)
@@ -56,7 +63,7 @@ def open_up(equation: JaxprEqn, operands: list[Array], rule: Rule) -> Sequence[A
     return evaluate(equation.params["jaxpr"], operands, rule)
 
 
-def _unrolled_scan(equation: JaxprEqn, operands: list[Array], rule: Rule) -> list[Array]:
+def _unrolled_scan(equation: JaxprEqn, operands: list[Array], rule: EquationRule) -> list[Array]:
     body, length, reverse = (equation.params[name] for name in ("jaxpr", "length", "reverse"))
 
     def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
@@ -72,7 +79,7 @@ def _unrolled_scan(equation: JaxprEqn, operands: list[Array], rule: Rule) -> lis
     return [*carry, *map(jnp.stack, zip(*(outputs[k] for k in range(length)), strict=True))]
 
 
-def _opening(rule: Rule) -> Rule:
+def _opening(rule: EquationRule) -> EquationRule:
     def opening(equation: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
         is_container = equation.primitive.name in CONTAINERS
         return open_up(equation, operands, opening) if is_container else rule(equation, operands)
@@ -81,10 +88,10 @@ def _opening(rule: Rule) -> Rule:
 
 
 def _has_control_flow(equation: JaxprEqn) -> bool:
-    return equation.primitive.name in ("scan", "cond") or holds(equation, _has_control_flow)
+    return any(each.primitive.name in ("scan", "cond") for each in (equation, *inside(equation)))
 
 
-def rewritten(function: Callable[..., Sequence[Array]], rule: Rule) -> Callable[..., list[Array]]:
+def rewritten(function: Callable[..., Sequence[Array]], rule: EquationRule) -> Callable[..., list[Array]]:
     """`function`, with each primitive applied by `rule`, inside its `CONTAINERS` too."""
 
     def applied(*arguments: Any) -> list[Array]:

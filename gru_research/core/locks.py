@@ -13,7 +13,7 @@ from typing import NamedTuple
 import filelock
 from etils import epath
 
-from gru_research.core.buckets import filesystem
+from gru_research.core.cloud import filesystem
 from gru_research.core.errors import UserError
 
 LOCK_FILE = ".lock"

@@ -62,7 +62,7 @@ def typed(function: Callable[..., Any], name: str, value: Any, key: str) -> Any:
     return convert(value, kind, key)
 
 
-def choose(function: Callable[..., Any], chosen: Chosen, values: Mapping[str, Any]) -> Chosen:
+def with_values(function: Callable[..., Any], chosen: Chosen, values: Mapping[str, Any]) -> Chosen:
     """`chosen` with more `values`. Options at their default are left out, so that equal choices compare equal."""
     known, merged = defaults(function), dict(chosen)
     for name, value in values.items():

@@ -38,7 +38,7 @@ def _keep_freed_memory() -> None:
 
 
 @functools.cache
-def prepare() -> None:
+def prepare_process() -> None:
     """Tunes the allocator, and turns on JAX's persistent compilation cache unless the user has chosen its folder.
 
     Both last as long as the process. So only a process of our own calls this, first thing: the command line, a sweep's

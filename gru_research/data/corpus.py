@@ -10,7 +10,7 @@ import numpy as np
 from gru_research.data import cache
 from gru_research.data.config import DataConfig
 from gru_research.data.pairs import Pairs, Ragged, TextPairs
-from gru_research.data.preparation import prepare
+from gru_research.data.preparation import prepare_corpus
 from gru_research.data.profile import Profile
 from gru_research.data.sources import find_sources
 from gru_research.data.vocabulary import Vocabulary
@@ -45,7 +45,7 @@ class Corpus:
 
     @classmethod
     def unpack(cls, entry: cache.CachedArrays) -> Self:
-        """From what `prepare` cached."""
+        """From what `prepare_corpus` cached."""
         notes, (content,) = entry
         arrays = [np.asarray(content[start:stop]).view(dtype) for start, stop, dtype in notes["arrays"]]
         vocabularies = [Vocabulary.from_json(text) for text in notes["vocabularies"]]
@@ -61,7 +61,7 @@ def load_corpus(config: DataConfig, vocabularies: tuple[Vocabulary, Vocabulary] 
     sources = find_sources(config)
     settings = {key: value for key, value in config.flat("result").items() if key not in _BATCHING}
     key = [settings, config.encoding, config.literal, [source.identity for source in sources]]
-    make = functools.partial(prepare, config, sources, vocabularies)
+    make = functools.partial(prepare_corpus, config, sources, vocabularies)
 
     if vocabularies is None:
         corpus = Corpus.unpack(cache.fetch_mapped(key, _BYTES, make))

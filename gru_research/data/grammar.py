@@ -25,7 +25,7 @@ class _Phrase(NamedTuple):
     third_singular: bool = True
 
 
-def number(value: int) -> tuple[str, str]:
+def numeral(value: int) -> tuple[str, str]:
     """A number from 1 to 99, as it stands before a measure word and in English."""
     tens, units = divmod(value, 10)
     digits = lexicon.CHINESE_DIGITS
@@ -58,7 +58,7 @@ class _Grammar:
             noun, one, many = chinese + noun, f"{english} {one}", f"{english} {many}"
         match self._pick(["number", "this", "a", "owned", "these"]):
             case "number":
-                chinese, english = number(self._pick(range(2, 100 if self._chance(0.4) else 11)))
+                chinese, english = numeral(self._pick(range(2, 100 if self._chance(0.4) else 11)))
                 return _Phrase(chinese + measure + noun, f"{english} {many}", False)
             case "this":
                 chinese, english = self._pick([("这", "this"), ("那", "that")])

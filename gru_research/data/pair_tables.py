@@ -11,7 +11,7 @@ from gru_research.data.config import DataConfig
 from gru_research.data.pairs import Pair
 from gru_research.formats.delimited import read_tsv
 from gru_research.formats.sentences import Header, SentenceTable
-from gru_research.formats.tables import MARKUP, ending_of, read_rows
+from gru_research.formats.tables import MARKUP_ENDINGS, ending_of, read_rows
 
 _log = logging.getLogger(__name__)
 _SIDES = ("source", "target")
@@ -173,7 +173,7 @@ class PairTable:
             below = ((any(row.cells), row.at(source), row.at(target)) for row in rows)
             return _without_blank_end(itertools.chain(above, below))
         pairs = ((row.at(source), row.at(target)) for row in rows if not table.is_header(row))
-        if ending_of(self._path) in MARKUP and not self._is_tsv:
+        if ending_of(self._path) in MARKUP_ENDINGS and not self._is_tsv:
             # A unit may be in other languages, and a test set may hold segments that nobody translated.
             return filter(all, pairs)
         return _without_blank_end((any(pair), *pair) for pair in without_boundaries(pairs))

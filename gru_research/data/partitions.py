@@ -14,32 +14,39 @@ from gru_research.data.grouping import similar_order
 from gru_research.data.vocabulary import SPECIALS
 from gru_research.data.windows import Windows
 
+# Under the correction, this share of the target rows is kept for the most frequent words. They are the likeliest rivals
+# in the softmax, and are learnt worse if they come and go.
+_HEAD_SHARE = 0.5
+
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """The words of one stretch, as sorted ids. `index` is (epoch, number within it).
+    """The words of one stretch of `steps`, as sorted ids.
 
     `log_shares` has, for each of the `target_rows`, the log of the share of that epoch's steps whose partition has it.
     """
 
-    index: tuple[int, int]
+    steps: range
     source_rows: np.ndarray
     target_rows: np.ndarray
     log_shares: np.ndarray
 
 
 class _Walk(NamedTuple):
-    """An epoch in partitions: the `numbers` of each batch's, and how many batches have each target word in theirs."""
+    """An epoch in partitions: the `ends` of their batches, and how many batches have each target word in theirs."""
 
-    numbers: np.ndarray
+    ends: np.ndarray
     batches_with: np.ndarray
 
-    @property
-    def partitions(self) -> int:
-        return int(self.numbers[-1]) + 1
+    def steps_around(self, step: int) -> range:
+        """The steps of the partition that holds `step`, in whichever epoch that is."""
+        position = step % self.ends[-1]
+        number = np.searchsorted(self.ends, position, side="right")
+        start = self.ends[number - 1] if number else 0
+        return range(step - position + start, step - position + self.ends[number])
 
     def log_shares(self, rows: np.ndarray) -> np.ndarray:
-        return np.log(self.batches_with[rows] / len(self.numbers)).astype(np.float32)
+        return np.log(self.batches_with[rows] / self.ends[-1]).astype(np.float32)
 
 
 class Partitions:
@@ -48,10 +55,9 @@ class Partitions:
     Args:
         batches: The pairs, their shapes and the seed.
         size: The most words on a side of a partition, the special ones included.
-        source_size: The size of the source vocabulary.
-        target_size: The size of the target vocabulary.
-        joint: Whether the sides share a vocabulary, and so share their rows.
+        vocabulary_sizes: Of the source and the target, or just one if they share a vocabulary, and so their rows.
         group: Whether to bring sentences with similar words together, for fewer partitions.
+        keep_head: Whether the most frequent target words have rows in every partition.
 
     Attributes:
         count: The number of partitions in the first epoch.
@@ -59,21 +65,20 @@ class Partitions:
     """
 
     def __init__(
-        self, batches: Batches, size: int, source_size: int, target_size: int, joint: bool, group: bool
+        self, batches: Batches, size: int, vocabulary_sizes: list[int], *, group: bool, keep_head: bool
     ) -> None:
-        self._pairs, self._schedule, self._size, self._group = batches.pairs, batches.schedule, size, group
-        # One entry for each table of rows, here and in what `_words` returns.
-        self._vocabulary_sizes = [target_size] if joint else [source_size, target_size]
+        self._pairs, self._schedule, self._size = batches.pairs, batches.schedule, size
+        self._vocabulary_sizes, self._group, self._keep_head = vocabulary_sizes, group, keep_head
         self._first = self._deal(0, group)
         self.steps_per_epoch = len(self._first)
         self._epoch, self._slots, self._walked = 0, self._first, self._walk(self._first)
-        self.count = self._walked.partitions
+        self.count = len(self._walked.ends)
         self._partition, self._places = self._open(0)
 
     @functools.cached_property
     def count_ungrouped(self) -> int:
         """What `count` would be without grouping."""
-        return self._walk(self._deal(0, group=False)).partitions if self._group else self.count
+        return len(self._walk(self._deal(0, group=False)).ends) if self._group else self.count
 
     def at(self, step: int) -> tuple[Partition, Batch]:
         """The partition and the batch of `step`, counted from 0."""
@@ -81,9 +86,8 @@ class Partitions:
         if epoch != self._epoch:
             self._slots = self._slots_of(epoch)
             self._epoch, self._walked = epoch, self._walk(self._slots)
-        number = int(self._walked.numbers[position])
-        if (epoch, number) != self._partition.index:
-            self._partition, self._places = self._open(number)
+        if step not in self._partition.steps:
+            self._partition, self._places = self._open(step)
         shape, indices = self._slots[position]
         batch = self._pairs.batch(indices, shape)
         return self._partition, {
@@ -133,14 +137,16 @@ class Partitions:
                 yield from self._fitting((slot[0], half))
 
     def _walk(self, slots: list[Slot]) -> _Walk:
-        return _into_partitions((self._words(indices) for _, indices in slots), self._vocabulary_sizes, self._size)
+        words = (self._words(indices) for _, indices in slots)
+        return _into_partitions(words, self._vocabulary_sizes, self._size, self._keep_head)
 
-    def _open(self, number: int) -> tuple[Partition, list[np.ndarray]]:
-        """A partition of the current epoch, and for each table the row of every id."""
-        indices = np.concatenate([self._slots[i][1] for i in np.flatnonzero(self._walked.numbers == number)])
+    def _open(self, step: int) -> tuple[Partition, list[np.ndarray]]:
+        """The partition of a step of the current epoch, and for each table the row of every id."""
+        steps = self._walked.steps_around(step)
+        indices = np.concatenate([self._slots[each % self.steps_per_epoch][1] for each in steps])
         tables = zip(self._vocabulary_sizes, self._words(indices), strict=True)
         rows, places = zip(*(_rows_for([ids], words, self._size) for words, ids in tables), strict=True)
-        return Partition((self._epoch, number), rows[0], rows[-1], self._walked.log_shares(rows[-1])), list(places)
+        return Partition(steps, rows[0], rows[-1], self._walked.log_shares(rows[-1])), list(places)
 
 
 class WindowPartitions:
@@ -150,21 +156,16 @@ class WindowPartitions:
         count: The number of partitions in an epoch.
     """
 
-    def __init__(self, windows: Windows, size: int, words: int) -> None:
+    def __init__(self, windows: Windows, size: int, words: int, *, keep_head: bool) -> None:
         self._windows, self._size, self._vocabulary_size = windows, size, words
-        self._walked = _into_partitions(([self._words(step)] for step in range(len(windows))), [words], size)
-        self.count = self._walked.partitions
-        self._open = functools.lru_cache(1)(self._rows_and_places)
+        self._walked = _into_partitions(([self._words(step)] for step in range(len(windows))), [words], size, keep_head)
+        self.count = len(self._walked.ends)
+        self._open = functools.lru_cache(1)(self._partition_and_places)
 
-    def at(self, step: int) -> tuple[int, np.ndarray, Batch]:
-        """The number of the partition of `step`, its words as sorted ids, and the batch."""
-        number = int(self._walked.numbers[step % len(self._windows)])
-        (rows, places), batch = self._open(number), self._windows.at(step)
-        return number, rows, batch | {name: places[batch[name]] for name in ("inputs", "targets")}
-
-    def log_shares(self, rows: np.ndarray) -> np.ndarray:
-        """For each word of a partition, the log of the share of steps whose partition has it."""
-        return self._walked.log_shares(rows)
+    def at(self, step: int) -> tuple[Partition, Batch]:
+        """The partition and the batch of `step`. Both sides of the partition have the same rows."""
+        (partition, places), batch = self._open(self._walked.steps_around(step)), self._windows.at(step)
+        return partition, batch | {name: places[batch[name]] for name in ("inputs", "targets")}
 
     def _words(self, step: int) -> np.ndarray:
         batch = self._windows.at(step)
@@ -176,35 +177,45 @@ class WindowPartitions:
             )
         return ids
 
-    def _rows_and_places(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        steps = np.flatnonzero(self._walked.numbers == number).tolist()
-        return _rows_for(map(self._words, steps), self._vocabulary_size, self._size)
+    def _partition_and_places(self, steps: range) -> tuple[Partition, np.ndarray]:
+        rows, places = _rows_for(map(self._words, steps), self._vocabulary_size, self._size)
+        return Partition(steps, rows, rows, self._walked.log_shares(rows)), places
 
 
 def _none_seen(words: int) -> np.ndarray:
     return np.arange(words) < len(SPECIALS)
 
 
-def _into_partitions(batches: Iterable[list[np.ndarray]], vocabulary_sizes: list[int], size: int) -> _Walk:
+def _into_partitions(
+    batches: Iterable[list[np.ndarray]], vocabulary_sizes: list[int], size: int, keep_head: bool
+) -> _Walk:
     """Walks the ids that each batch has for each table. One that would overflow a partition starts the next."""
+    # The words of each table that count as present from the start. A first batch that needs their rows takes them.
+    heads = [len(SPECIALS)] * len(vocabulary_sizes)
+    if keep_head:
+        heads[-1] = max(int(_HEAD_SHARE * size), len(SPECIALS))
+
+    def beyond_heads(new: list[np.ndarray]) -> np.ndarray:
+        return np.array([np.count_nonzero(ids >= head) for ids, head in zip(new, heads, strict=True)])
+
     lengths, batches_with = [0], np.zeros(vocabulary_sizes[-1], np.int64)
-    seen, used = list(map(_none_seen, vocabulary_sizes)), np.full(len(vocabulary_sizes), len(SPECIALS))
+    seen, used = list(map(_none_seen, vocabulary_sizes)), np.array(heads)
     for words in batches:
         new = _mark(seen, words)
-        used += list(map(len, new))
-        if used.max() > size:
+        used += beyond_heads(new)
+        if used.max() > size and lengths[-1]:
             seen[-1][new[-1]] = False
             batches_with[_filled(seen[-1], size)] += lengths[-1]
             lengths.append(0)
             seen = list(map(_none_seen, vocabulary_sizes))
-            used = len(SPECIALS) + np.array(list(map(len, _mark(seen, words))))
+            used = heads + beyond_heads(_mark(seen, words))
         lengths[-1] += 1
     batches_with[_filled(seen[-1], size)] += lengths[-1]
-    return _Walk(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths), batches_with)
+    return _Walk(np.cumsum(lengths), batches_with)
 
 
 def _filled(seen: np.ndarray, size: int) -> np.ndarray:
-    """`seen`, whose spare rows have gone to the most frequent other words: the likeliest rivals in the softmax."""
+    """`seen`, whose spare rows have gone to the most frequent other words."""
     seen[np.flatnonzero(~seen[:size])[: size - seen.sum()]] = True
     return seen
 

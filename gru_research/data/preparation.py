@@ -38,7 +38,7 @@ class _Side:
     lengths: list[np.ndarray] = dataclasses.field(default_factory=list)
 
 
-def prepare(
+def prepare_corpus(
     config: DataConfig, sources: list[Source], given: tuple[Vocabulary, Vocabulary] | None, file: IO[bytes]
 ) -> dict[str, Any]:
     """Writes the ids and the offsets of each side to `file`, and returns the notes that `Corpus.unpack` reads."""

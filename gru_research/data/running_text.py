@@ -17,7 +17,7 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 100_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Text:
+class RunningText:
     """The characters of a file from `start` to `stop`. `digest` is of all its text, however that was saved."""
 
     path: str
@@ -76,16 +76,16 @@ def _measure(path: str, encoding: str) -> tuple[dict[str, Any], list[Any]]:
     return {"digest": digest.hexdigest(), "characters": characters}, []
 
 
-def find_text(config: DataConfig, split: str) -> Text | None:
+def find_text(config: DataConfig, split: str) -> RunningText | None:
     """The text of a split: its own file, or else a part of the training file. None if there is no such split."""
     if split != "train" and (path := getattr(config, f"{split}_file")):
-        return Text.of_file(path, config.encoding)
+        return RunningText.of_file(path, config.encoding)
     missing = [name for name in ("test", "valid") if config.holdout and not getattr(config, f"{name}_file")]
     if split not in ("train", *missing):
         return None
     if not config.train_file:
         raise UserError("A language model needs text to learn from. Name a file with --config.data.train_file=FILE.")
-    train = Text.of_file(config.train_file, config.encoding)
+    train = RunningText.of_file(config.train_file, config.encoding)
     size = config.holdout if config.holdout > 0 else min(int(_HELD_OUT_SHARE * len(train)) + 1, _MOST_HELD_OUT)
     if size * len(missing) >= len(train):
         raise UserError(

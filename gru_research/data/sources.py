@@ -13,7 +13,7 @@ from gru_research.data.config import DataConfig
 from gru_research.data.pair_tables import Direction, PairTable, without_boundaries
 from gru_research.data.pairs import Pair
 from gru_research.formats.lines import file_of, line_up, read_text, stream_lines
-from gru_research.formats.tables import MARKUP, ending_of, is_table
+from gru_research.formats.tables import MARKUP_ENDINGS, ending_of, is_table
 
 SPLITS = ("train", "valid", "test")
 _MULTI30K = {"multi30k": "raw", "multi30k/raw": "raw", "multi30k/tok": "tok"}
@@ -75,7 +75,7 @@ def _parallel_files(split: str, names: list[str], config: DataConfig) -> Source:
 def _parallel_pairs(names: list[str], config: DataConfig) -> Iterable[Pair]:
     if config.literal:
         return _plain_pairs(names, config.encoding)
-    if all(ending_of(file_of(name)) in MARKUP for name in names):
+    if all(ending_of(file_of(name)) in MARKUP_ENDINGS for name in names):
         texts = read_text(names[0], "source", config.encoding), read_text(names[1], "target", config.encoding)
         return filter(all, zip(*(text.lines for text in line_up(texts)), strict=True))
     source = stream_lines(names[0], "source", config.encoding, [config.source_language])

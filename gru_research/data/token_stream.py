@@ -14,7 +14,7 @@ from gru_research.core.symbols import EOS
 from gru_research.core.text import clean
 from gru_research.data import cache
 from gru_research.data.config import DataConfig
-from gru_research.data.running_text import Text
+from gru_research.data.running_text import RunningText
 from gru_research.data.tokenizers import Tokenizer, bare
 from gru_research.data.vocabulary import SPECIALS, Vocabulary, learn_tokenizer
 
@@ -29,7 +29,7 @@ class TokenStream(NamedTuple):
     characters: int
 
 
-def learn_vocabulary(text: Text, config: DataConfig) -> Vocabulary:
+def learn_vocabulary(text: RunningText, config: DataConfig) -> Vocabulary:
     """The vocabulary of a training text."""
 
     def learn() -> cache.CachedArrays:
@@ -49,7 +49,7 @@ def learn_vocabulary(text: Text, config: DataConfig) -> Vocabulary:
     return vocabulary
 
 
-def _sample(text: Text) -> list[str]:
+def _sample(text: RunningText) -> list[str]:
     """Sentences from all over `text`, for a tokenizer to learn from."""
     every, size = len(text) // _SAMPLE_CHARACTERS + 1, _SENTENCE_CHARACTERS
     sentences = (part[start : start + size] for part in text.lines() for start in range(0, len(part), size))
@@ -66,7 +66,7 @@ def _ids(vocabulary: Vocabulary, line: str, ended: bool) -> list[int]:
     return vocabulary.ids(vocabulary.tokenizer.split(line)) + [EOS] * ended
 
 
-def load_stream(text: Text, vocabulary: Vocabulary) -> TokenStream:
+def load_stream(text: RunningText, vocabulary: Vocabulary) -> TokenStream:
     """The ids of `text`, mapped from the cache."""
     dtype = np.min_scalar_type(len(vocabulary))
     write = functools.partial(_write_ids, text, vocabulary, dtype)
@@ -74,7 +74,7 @@ def load_stream(text: Text, vocabulary: Vocabulary) -> TokenStream:
     return TokenStream(ids, notes["characters"])
 
 
-def _write_ids(text: Text, vocabulary: Vocabulary, dtype: np.dtype, file: IO[bytes]) -> dict[str, Any]:
+def _write_ids(text: RunningText, vocabulary: Vocabulary, dtype: np.dtype, file: IO[bytes]) -> dict[str, Any]:
     characters, inside_line = 0, False
     for part in text.lines():
         line, ended = _normalised(vocabulary.tokenizer, part), part.endswith("\n")

@@ -11,7 +11,7 @@ from scipy import stats
 
 from gru_research.core.errors import UserError
 from gru_research.core.text import PathLike, display_name
-from gru_research.evaluation.spreadsheet import as_text, read_columns
+from gru_research.evaluation.spreadsheet import as_literal, read_columns
 from gru_research.evaluation.terms import fold
 
 _TIES = {"tie", "same", "equal", "="}
@@ -73,7 +73,7 @@ def write_sheet(
     writer.writerow(["id", *context, "A", "B", "better"])
     for name, (line, swapped) in items[:size]:
         texts = [*context.values(), *((second, first) if swapped else (first, second))]
-        writer.writerow([name, *(as_text(text[line]) for text in texts), ""])
+        writer.writerow([name, *(as_literal(text[line]) for text in texts), ""])
     return len(items[:size])
 
 

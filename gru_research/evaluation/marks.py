@@ -16,7 +16,7 @@ _LEAST_SHARE = 0.05
 _SHOWN = 30
 
 
-class Kind(NamedTuple):
+class MarkKind(NamedTuple):
     """A `sign` shows that a line has such marks. To remove them, each of the `changes` is made in turn."""
 
     name: str
@@ -26,16 +26,16 @@ class Kind(NamedTuple):
 
 _TAG = r"</?(?!unk>)[A-Za-z][\w:.-]*(?:\s+[\w:.-]+=[^<>]*)?\s*/?>"
 SUBWORDS = (
-    Kind("the subword mark @@", re.compile(r"[^\s@]@@(?: |$)"), ((r"@@(?: |$)", ""),)),
-    Kind("the subword mark ▁", re.compile(r"(?:^| )▁"), ((" ", ""), ("▁", " "))),
-    Kind("the subword mark ##", re.compile(r"\w ##\w"), ((r" ##(?=\S)", ""),)),
-    Kind("the joiner ￭", re.compile(r"￭ | ￭"), ((r" ?￭ ?", ""),)),
+    MarkKind("the subword mark @@", re.compile(r"[^\s@]@@(?: |$)"), ((r"@@(?: |$)", ""),)),
+    MarkKind("the subword mark ▁", re.compile(r"(?:^| )▁"), ((" ", ""), ("▁", " "))),
+    MarkKind("the subword mark ##", re.compile(r"\w ##\w"), ((r" ##(?=\S)", ""),)),
+    MarkKind("the joiner ￭", re.compile(r"￭ | ￭"), ((r" ?￭ ?", ""),)),
 )
 # A lone `<unk>` or `<name>` is a word.
-MARKUP = Kind("markup", re.compile(rf"(?=</|<[^<>]*[=/]|<br>){_TAG}"), ((r"<br ?/?>", " "), (_TAG, "")))
+MARKUP = MarkKind("markup", re.compile(rf"(?=</|<[^<>]*[=/]|<br>){_TAG}"), ((r"<br ?/?>", " "), (_TAG, "")))
 
 
-def kinds_in(lines: Sequence[str], among: Collection[Kind] = (*SUBWORDS, MARKUP)) -> dict[Kind, list[int]]:
+def kinds_in(lines: Sequence[str], among: Collection[MarkKind] = (*SUBWORDS, MARKUP)) -> dict[MarkKind, list[int]]:
     """The kinds of mark that `lines` have, each with the indices of those lines."""
     found = {kind: [index for index, line in enumerate(lines) if kind.sign.search(line)] for kind in among}
     return {kind: indices for kind, indices in found.items() if indices}
@@ -46,7 +46,7 @@ def is_common(indices: Sequence[int], lines: Sequence[str]) -> bool:
     return len(indices) >= _LEAST_SHARE * len(lines)
 
 
-def remove(kinds: Collection[Kind], lines: Sequence[str]) -> list[str]:
+def remove(kinds: Collection[MarkKind], lines: Sequence[str]) -> list[str]:
     """`lines` as they were before those marks were put in."""
 
     def restored(line: str) -> str:

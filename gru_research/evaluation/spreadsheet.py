@@ -9,7 +9,7 @@ from gru_research.formats.delimited import read_csv
 MOST_CELL_CHARACTERS = 32_000  # Excel cuts a cell at 32,767.
 
 
-def as_text(sentence: str, guard: str = "'") -> str:
+def as_literal(sentence: str, guard: str = "'") -> str:
     """The sentence, after `guard` if a spreadsheet would take it for a formula or for the start of a quoted cell."""
     return guard + sentence if sentence.startswith(("=", "+", "-", "@", "＝", "＋", "－", "＠", '"')) else sentence
 

@@ -12,7 +12,7 @@ from gru_research.formats.headings import Side
 from gru_research.formats.markup import SEGMENT_ID
 from gru_research.formats.rows import Row
 from gru_research.formats.sentences import SentenceTable
-from gru_research.formats.tables import DELIMITED, MARKUP, ending_of, is_table, read_rows
+from gru_research.formats.tables import DELIMITED, MARKUP_ENDINGS, ending_of, is_table, read_rows
 
 _log = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ def read_text(name: PathLike, side: Side, encoding: str = "utf-8", joined: int |
         return Text(display_name(name), _split_at_tabs(list(raw_lines(name, encoding)), display_name(name), joined))
     table, columns = opened
     rows = [row for row in table.rows(columns) if not table.is_header(row)]
-    has_ids = ending_of(table.path) in MARKUP and table.first.at(0) == SEGMENT_ID
+    has_ids = ending_of(table.path) in MARKUP_ENDINGS and table.first.at(0) == SEGMENT_ID
     versions = [[row.at(column) for row in rows] for column in columns]
     return Text(display_name(name), versions, [row.at(0) for row in rows] if has_ids else None)
 

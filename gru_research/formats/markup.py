@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from gru_research.core.errors import UserError
 from gru_research.core.text import PathLike, open_binary, raw_lines, reading
-from gru_research.formats.records import Records, rows_of
+from gru_research.formats.records import Records, as_rows
 from gru_research.formats.rows import Row
 
 SEGMENT_ID = "segment id"
@@ -58,7 +58,7 @@ def _rows_of_test_set(segments: Iterable[_Segment], path: PathLike) -> Iterator[
         record[segment.column] = segment.text
     if not records:
         raise UserError(f"{path} has no <seg> element. If it holds one sentence a line, give it another ending.")
-    return rows_of(records.values)
+    return as_rows(records.values)
 
 
 class _SgmlParser(html.parser.HTMLParser):
@@ -107,7 +107,7 @@ def read_sgml(path: PathLike, encoding: str) -> Iterator[Row]:
 def read_xml(path: PathLike, encoding: str) -> Iterator[Row]:
     """A translation memory or a test set, by its root element. XML declares its own encoding."""
     if _tag(next(_elements(path, "start", ["*"]))) == "tmx":
-        return rows_of(lambda: _translation_units(path))
+        return as_rows(lambda: _translation_units(path))
     segments = (
         _segment(seg.sourceline, _text(seg), seg.attrib, [(_tag(x), x.attrib) for x in seg.iterancestors()][::-1])
         for seg in _elements(path, "end", ["seg"])

@@ -15,7 +15,7 @@ _PARQUET_BATCH = 4096
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 
-def rows_of(records: Callable[[], Records]) -> Iterator[Row]:
+def as_rows(records: Callable[[], Records]) -> Iterator[Row]:
     """A header and a row for each record. Records may differ in their keys, so a pass of its own finds them."""
     forms = dict.fromkeys(tuple(record) for _, record in records())
     # The fullest records give the order, so that a first one with a gap does not turn a pair of languages round.
@@ -30,7 +30,7 @@ def _read_lines(path: PathLike, encoding: str) -> Iterator[Row]:
         for number, line in enumerate(raw_lines(path, encoding), 1):
             yield number, _record(_decoded(line.strip() or "{}", path, number), f"{path}, line {number}")
 
-    return rows_of(records)
+    return as_rows(records)
 
 
 def read_json(path: PathLike, encoding: str) -> Iterator[Row]:
@@ -38,7 +38,7 @@ def read_json(path: PathLike, encoding: str) -> Iterator[Row]:
     if not next(running_text(path, encoding), "").lstrip().startswith("["):
         return _read_lines(path, encoding)
     items = _decoded("".join(running_text(path, encoding)), path, 1)
-    return rows_of(lambda: ((number, _record(item, f"{path}, item {number}")) for number, item in enumerate(items, 1)))
+    return as_rows(lambda: ((number, _record(item, f"{path}, item {number}")) for number, item in enumerate(items, 1)))
 
 
 def _decoded(text: str, path: PathLike, first_line: int) -> Any:

@@ -22,7 +22,7 @@ _READERS: dict[str, Callable[[PathLike, str], Iterator[Row]]] = {
     ".sgml": markup.read_sgml,
 }
 DELIMITED = (".tsv", ".csv")
-MARKUP = (".tmx", ".xml", ".sgm", ".sgml")
+MARKUP_ENDINGS = (".tmx", ".xml", ".sgm", ".sgml")
 
 
 def ending_of(path: PathLike) -> str:

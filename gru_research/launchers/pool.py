@@ -11,7 +11,7 @@ from typing import Any
 
 from gru_research.core.workers import Failure, Worker
 from gru_research.launchers.worker import train_job
-from gru_research.sweeps.jobs import Job, by_devices, encode, fail, make_jobs, split
+from gru_research.sweeps.jobs import Job, by_devices, fail, job_to_json, make_jobs, split
 from gru_research.sweeps.plan import Point
 
 
@@ -57,7 +57,7 @@ def _drain(jobs: collections.deque[Job], environments: list[dict[str, str]], *op
                 # Several progress bars cannot share a terminal.
                 workers.append(worker := Worker(environment | {"TTY_COMPATIBLE": "0"}))
             running[worker] = (job := jobs.popleft()), environment
-            worker.submit(train_job, encode(job), *options)
+            worker.submit(train_job, job_to_json(job), *options)
 
         for environment in environments[: len(jobs)]:
             give_next(environment)

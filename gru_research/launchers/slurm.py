@@ -16,8 +16,8 @@ from gru_research.core import cluster, runtime
 from gru_research.core.errors import UserError
 from gru_research.core.text import PathLike
 from gru_research.launchers import worker
-from gru_research.sweeps.jobs import by_devices, decode, encode, make_jobs, run_job
-from gru_research.sweeps.plan import Point, code_of, describe
+from gru_research.sweeps.jobs import by_devices, job_from_json, job_to_json, make_jobs, run_job
+from gru_research.sweeps.plan import Point, as_assignments, code_of
 from gru_research.training.admission import define_run
 from gru_research.training.config import Config
 from gru_research.training.directory import RunDirectory
@@ -57,11 +57,11 @@ class _SlurmProcess:
         signal.signal(signal.SIGUSR2, stop)
         try:
             with exiting_on_sigterm():
-                runtime.prepare()
+                runtime.prepare_process()
                 if self.processes > 1:
                     cluster.join("slurm")
                 worker.start(tuple(self.files))
-                run_job(job := decode(self.job), self.pack, self.probe)
+                run_job(job := job_from_json(self.job), self.pack, self.probe)
         except SystemExit:
             if warned:
                 requeue(signal.SIGUSR2, None)
@@ -141,7 +141,7 @@ def submit(
         raise UserError("--probe needs one process a run, and under Slurm a mesh has one a device. Probe afterwards.")
     for _, group, parameters in groups:
         asked = {key: value for key, value in parameters.items() if type(value) is int}
-        _log.info(f"{len(group):,} run(s) with {describe(asked | parameters['additional_parameters'])}")
+        _log.info(f"{len(group):,} run(s) with {as_assignments(asked | parameters['additional_parameters'])}")
     if dry_run or not points:
         return {}
     if not shutil.which("sbatch"):
@@ -161,7 +161,7 @@ def submit(
             array = jobs[start : start + _LONGEST_ARRAY]
             try:
                 queued = executor.submit_array(
-                    [_SlurmProcess(encode(job), list(files), pack, probe, size) for job in array]
+                    [_SlurmProcess(job_to_json(job), list(files), pack, probe, size) for job in array]
                 )
             except submitit.core.utils.FailedJobError as error:
                 raise UserError(f"Slurm refused the job: {' '.join(str(error).split())}") from error

@@ -12,7 +12,7 @@ from gru_research.sweeps.points import forcing
 @functools.cache
 def start(files: tuple[str, ...]) -> None:
     """Makes a fresh process ready for jobs, with the cells that `files` define."""
-    runtime.prepare()
+    runtime.prepare_process()
     logger = logging.getLogger("gru_research")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
@@ -29,6 +29,6 @@ def start(files: tuple[str, ...]) -> None:
 def train_job(encoded: str, files: tuple[str, ...], pack: int, probe: bool) -> None:
     """`run_job`, on a job that another process has `encoded`."""
     start(files)
-    from gru_research.sweeps.jobs import decode, run_job  # Imports JAX, which must wait for `start`.
+    from gru_research.sweeps.jobs import job_from_json, run_job  # Imports JAX, which must wait for `start`.
 
-    run_job(decode(encoded), pack, probe)
+    run_job(job_from_json(encoded), pack, probe)

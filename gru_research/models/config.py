@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from flax import nnx
 
-from gru_research.blocks.definition import Block, find_block
+from gru_research.blocks.definition import BLOCKS, Block, find_block
 from gru_research.cells.catalogue import find_cell
 from gru_research.cells.config import GatesConfig
-from gru_research.cells.definition import REGISTRY, Cell
+from gru_research.cells.definition import CELLS, Cell
 from gru_research.core.errors import UserError
 from gru_research.core.noise import HorizontalKind
 from gru_research.core.numerics import compute_dtype
@@ -116,6 +116,11 @@ class ModelConfig(Settings):
         """`sized_cell` with the changes in `gates`. By default it is the cell that `cell` names."""
         return self.gates.apply(self.sized_cell(cell or find_cell(self.cell)))
 
+    @property
+    def has_own_block(self) -> bool:
+        """Whether `block` names one of the user's."""
+        return not BLOCKS.is_built_in(find_block(self.block))
+
     def chosen_block(self) -> Block:
         """The block that `block` names, with its options."""
         return find_block(self.block).with_options(**self.block_options)
@@ -127,7 +132,7 @@ class ModelConfig(Settings):
         return Recurrent(cell, input_size, self.hidden_size, rngs=rngs, **own | options)
 
     def _assign(self, name: str, value: Any, key: str) -> None:
-        if isinstance(value, Cell) and REGISTRY.get(value.name) is not value:
+        if isinstance(value, Cell) and CELLS.get(value.name) is not value:
             raise UserError(f"This variant of {value.name} needs a name of its own: call its .named(...).")
         if isinstance(value, Block) and value.chosen:
             raise UserError(f"Set the options of {value.name} in model.block_options.")

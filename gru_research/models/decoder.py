@@ -18,7 +18,7 @@ from gru_research.core.numerics import matmul, widen
 from gru_research.models.attention import Attention
 from gru_research.models.config import ModelConfig
 from gru_research.models.decoder_probing import run_watched
-from gru_research.models.decoder_step import Carry, DecoderStep, Features, Masks, scaled
+from gru_research.models.decoder_step import Carry, DecoderStep, Features, Masks, masked
 from gru_research.models.recurrent import trainable, values
 from gru_research.recurrence import backends
 from gru_research.recurrence.ops import Invariants, direct_ops
@@ -178,5 +178,5 @@ class Decoder(nnx.Module):
             features = Features(self.stack(embedded, initial_state=carry.states, dropout=dropout).outputs, None)
         ops, seen = direct_ops(invariants, self.stack.hidden_size, self.dtype)
         features, scale = jax.tree.map(by_sentence, (features, self._output_scale(embedded, dropout)))
-        output = scaled(self.recurrence.read_out(ops, features), scale)
+        output = masked(self.recurrence.read_out(ops, features), scale)
         return output.reshape(rows, steps, -1), seen[0] if seen else attention

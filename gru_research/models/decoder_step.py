@@ -46,7 +46,7 @@ def normalise(x: Array, gain: Array) -> Array:
     return standardise(widen(x)) * lax.broadcast_to_rank(gain, x.ndim)
 
 
-def scaled(x: Array, scale: Array | None) -> Array:
+def masked(x: Array, scale: Array | None) -> Array:
     """`x` under a dropout mask, if there is one."""
     return x if scale is None else x * scale
 
@@ -88,7 +88,7 @@ class DecoderStep:
     def whole(self, ops: Ops, carry: Carry, projected: list[Array], masks: Masks) -> tuple[Carry, Array]:
         """One word: the new carry, and the vectors `[N, R]` for the output layer."""
         states, features = self._recur(ops, carry, projected, masks)
-        output = scaled(self.read_out(ops, features), masks.scales["output"])
+        output = masked(self.read_out(ops, features), masks.scales["output"])
         return Carry(states, None if carry.feed is None else output), output
 
     def _attend(self, ops: Ops, top: Array) -> Array:
@@ -124,7 +124,7 @@ class DecoderStep:
         first, context = self.transition(ops, masks, self.layers[0], carry.states[0], projected)
         states = [first]
         for layer, state in zip(self.layers[1:], carry.states[1:], strict=True):
-            below = scaled(states[-1][0], masks.scales[layer.dropout_name(0)])
+            below = masked(states[-1][0], masks.scales[layer.dropout_name(0)])
             states.append(self.transition(ops, masks, layer, state, below)[0])
         return states, Features(states[-1][0], context)
 
@@ -180,4 +180,4 @@ class _Supplier:
         return self.state[0][None]
 
     def drop(self, number: int, x: Array) -> Array:
-        return scaled(x[0], self.masks.scales[self.layer.dropout_name(number)])[None]
+        return masked(x[0], self.masks.scales[self.layer.dropout_name(number)])[None]

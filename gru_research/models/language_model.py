@@ -14,7 +14,7 @@ from gru_research.core.numerics import matmul, widen
 from gru_research.models.config import ModelConfig
 from gru_research.models.recurrent import values
 from gru_research.models.words import embeddings, look_up, output_parameters
-from gru_research.outputs.layer import OutputLayer, Params, Tokens
+from gru_research.outputs.layer import OutputLayer, OutputParams, Tokens
 
 VOCABULARY = "text"
 
@@ -55,7 +55,7 @@ class LanguageModel(nnx.Module):
         outputs, states = self.encoder(embedded, initial_state=states, dropout=dropout.fold("encoder"))
         return Reading(outputs, dropout.apply("output", outputs, dropout.output), states)
 
-    def _output_params(self) -> Params:
+    def _output_params(self) -> OutputParams:
         return values(self.output) | ({"table": values(self.embedding)} if self.tied else {})
 
     def _hidden(self, reading: Reading) -> Float[Array, "T B R"]:

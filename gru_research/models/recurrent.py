@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from gru_research.blocks.catalogue import plain
 from gru_research.blocks.definition import Block, find_block
-from gru_research.blocks.history import History
+from gru_research.blocks.history import History, take_steps
 from gru_research.blocks.layer import Layer, StackPosition
 from gru_research.blocks.tracing import LayerSizes, trace_block
 from gru_research.cells.catalogue import find_cell
@@ -27,7 +27,7 @@ from gru_research.core.noise import NO_DROPOUT, Dropout
 from gru_research.core.numerics import matmul, widen
 from gru_research.recurrence import backends
 from gru_research.recurrence.identity import pinned
-from gru_research.recurrence.preparation import prepare, product_dtype, source_of, start_states, without_padding
+from gru_research.recurrence.preparation import prepare_loop, product_dtype, source_of, start_states, without_padding
 from gru_research.recurrence.step import Loop, Unrolled
 from gru_research.recurrence.unroll import to_time_major
 
@@ -117,12 +117,12 @@ class Recurrent(nnx.Module):
 
     def cell_of(self, name: str) -> Cell:
         """The cell at the sizes that it has in one of `names`."""
-        sizes = {name: layer.cell for layer in self.layers for name in layer.names}
-        if name not in sizes:
-            raise unknown("layer", name, sizes)
-        if not (found := sizes[name]):
+        layer = next((layer for layer in self.layers if name in layer.names), None)
+        if layer is None:
+            raise unknown("layer", name, self.names)
+        if not layer.cell:
             raise UserError(f"{name} has no cell: the block {self.block.name} does not call b.cell there.")
-        return self.cell.sized(*found)
+        return self.cell.sized(*layer.cell)
 
     @checked
     def params(self, name: str) -> CellParams:
@@ -232,7 +232,7 @@ class _Supplier:
         for name, back in zip(names, reverse, strict=True):
             params = _drop_weights(stack.params(name), dropout.fold(name))
             marks = _last_steps(resets, mask) if back and resets is not None else resets
-            loops.append(prepare(cell, params, x, mask, marks, starts[name], dropout.fold(name), stack.dtype))
+            loops.append(prepare_loop(cell, params, x, mask, marks, starts[name], dropout.fold(name), stack.dtype))
             sources.append(source_of(loops[-1], cell, params, x))
         if runner:
             results = runner(names, cell, loops, reverse)
@@ -244,7 +244,7 @@ class _Supplier:
 
 def _reordered(arrays: Any, order: Array) -> Any:
     """Time-major arrays, with each row's steps in its own `order`."""
-    return jax.tree.map(lambda x: jnp.take_along_axis(x, jnp.expand_dims(order, range(2, x.ndim)), axis=0), arrays)
+    return jax.tree.map(lambda x: take_steps(x, order), arrays)
 
 
 def recurrent_modules(model: nnx.Module) -> dict[str, Recurrent]:

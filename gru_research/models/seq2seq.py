@@ -18,9 +18,9 @@ from gru_research.models.decoder import Decoder
 from gru_research.models.decoder_step import Carry, normalise
 from gru_research.models.recurrent import trainable, values
 from gru_research.models.words import embeddings, look_up, output_parameters
-from gru_research.outputs.layer import OutputLayer, Params, Shortlist, Tokens
+from gru_research.outputs.layer import OutputLayer, OutputParams, Shortlist, Tokens
 
-Batch = dict[str, Any]
+DeviceBatch = dict[str, Any]
 
 
 class Encoded(NamedTuple):
@@ -52,7 +52,7 @@ class Seq2Seq(nnx.Module):
         self.tied, self.scaled = config.tie_embeddings, config.scale_embeddings
         self.output = output_parameters(rngs.params(), "target", layer, readout, self.tied)
 
-    def _output_params(self) -> Params:
+    def _output_params(self) -> OutputParams:
         return values(self.output) | ({"table": values(self.target_embedding)} if self.tied else {})
 
     def _embed(self, side: str, ids: Int[Array, "T N"], dropout: Dropout) -> Float[Array, "T N D"]:
@@ -83,7 +83,7 @@ class Seq2Seq(nnx.Module):
         hidden, attention = self.decoder(invariants, carry, embedded, dropout.fold("decoder"))
         return hidden, jnp.zeros((*target.shape, encoded.mask.shape[1])) if attention is None else attention
 
-    def hidden(self, batch: Batch, dropout: Dropout) -> Float[Array, "B T R"]:
+    def hidden(self, batch: DeviceBatch, dropout: Dropout) -> Float[Array, "B T R"]:
         """The vectors from which the targets are predicted."""
         encoded = self.encode(batch["source"], dropout)
         if "through_attention" in batch:
@@ -93,11 +93,11 @@ class Seq2Seq(nnx.Module):
         return self.decode(encoded, batch["target"], dropout)[0]
 
     @staticmethod
-    def weights(batch: Batch) -> Float[Array, "B T"]:
+    def weights(batch: DeviceBatch) -> Float[Array, "B T"]:
         """How much each position counts."""
         return jnp.asarray(batch.get("weights", batch["target"] != PAD), jnp.float32)
 
-    def loss(self, batch: Batch, dropout: Dropout, smoothing: Rate = 0.0) -> Array:
+    def loss(self, batch: DeviceBatch, dropout: Dropout, smoothing: Rate = 0.0) -> Array:
         """The weighted sum over tokens: of the training objective, or without a dropout seed the exact one."""
         hidden = self.hidden(batch, dropout)
         tokens = Tokens(hidden.reshape(-1, hidden.shape[-1]), batch["target"].ravel(), self.weights(batch).ravel())

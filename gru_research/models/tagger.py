@@ -11,7 +11,7 @@ from gru_research.core.noise import Dropout
 from gru_research.core.numerics import widen
 from gru_research.models.config import ModelConfig
 from gru_research.models.recurrent import trainable, values
-from gru_research.models.seq2seq import Batch
+from gru_research.models.seq2seq import DeviceBatch
 
 
 class Tagger(nnx.Module):
@@ -22,7 +22,7 @@ class Tagger(nnx.Module):
         matrix = jax.nn.initializers.glorot_uniform()(rngs.params(), (self.encoder.output_size, outputs))
         self.output = trainable({"matrix": matrix, "bias": jnp.zeros(outputs)})
 
-    def hidden(self, batch: Batch, dropout: Dropout) -> Float[Array, "B T H"]:
+    def hidden(self, batch: DeviceBatch, dropout: Dropout) -> Float[Array, "B T H"]:
         """The vectors from which the targets are predicted. The inputs are vectors, or the ids of symbols."""
         inputs = jnp.swapaxes(batch["inputs"], 0, 1)
         if inputs.ndim == 2:
@@ -31,7 +31,7 @@ class Tagger(nnx.Module):
         states = self.encoder(inputs, mask=batch["mask"].T, dropout=dropout).outputs
         return dropout.apply("output", states, dropout.output).swapaxes(0, 1)
 
-    def __call__(self, batch: Batch, dropout: Dropout) -> Float[Array, "B T O"]:
+    def __call__(self, batch: DeviceBatch, dropout: Dropout) -> Float[Array, "B T O"]:
         """The outputs of every step: values, or logits."""
         output = values(self.output)
         return widen(self.hidden(batch, dropout)) @ output["matrix"] + output["bias"][None, None]

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
 
+from gru_research.core import fingerprints
 from gru_research.core.arguments import Sentence, checked, conform
 from gru_research.core.errors import UserError, unknown
 from gru_research.core.mesh import pad_rows, place_batch
@@ -78,6 +79,7 @@ class Translator:
         weights: The weight of each member; equal if empty.
         combination: How members are combined at each step.
         typed: Prepares lines that people typed. None: each line is one segment, as in a test set.
+        revision: Tells the members' own blocks from their earlier forms, for which searches may have been compiled.
         unfinished: How many best translations so far were ended by the length limit, and not by the model.
     """
 
@@ -89,6 +91,7 @@ class Translator:
     weights: Sequence[float] = ()
     combination: Combination = "probability"
     typed: TypedInput | None = None
+    revision: Hashable = dataclasses.field(default_factory=lambda: fingerprints.revision.value)
     unfinished: int = dataclasses.field(default=0, init=False)
 
     def __post_init__(self) -> None:
@@ -153,15 +156,15 @@ class Translator:
         segments = self.segments(lines, first_line, split_sentences)
         if self.typed:
             warn_of_unknown(self._unknown(segments, first_line))
-        found = iter(
-            self._n_best([pieces for line in segments for pieces in line], n, config, shortlist, replace_unknown)
-        )
-        return [
-            join_translations([next(found) for _ in own], n)
-            if own
-            else [ScoredText(line * (line == BOUNDARY), 0.0)] * n
-            for line, own in zip(lines, segments, strict=True)
-        ]
+        every_segment = [pieces for line in segments for pieces in line]
+        found = iter(self._n_best(every_segment, n, config, shortlist, replace_unknown))
+
+        def translations(line: str, own: list[list[str]]) -> list[ScoredText]:
+            if not own:
+                return [ScoredText(line if line == BOUNDARY else "", 0.0)] * n
+            return join_translations([next(found) for _ in own], n)
+
+        return list(map(translations, lines, segments))
 
     def segments(self, lines: Iterable[str], first_line: int, split: bool | None) -> list[list[list[str]]]:
         """For each cleaned line, the pieces of each segment that is searched alone. One that is too long is refused."""
@@ -192,13 +195,10 @@ class Translator:
         results = [[ScoredText("", 0.0)] * n for _ in pieces]
         with explaining_memory("Lower --batch_size or --beam_size, or use --shortlist."):
             # Every batch is started before the first is read, so the device does not wait for the host.
-            started = [
-                (
-                    rows,
-                    self._search(config, shape, [ids[i] for i in rows], frequent, extra and [extra[i] for i in rows]),
-                )
-                for rows, shape in self._batches([len(sentence) for sentence in ids], config)
-            ]
+            started = []
+            for rows, shape in self._batches([len(sentence) for sentence in ids], config):
+                own_ids, own_extra = [ids[i] for i in rows], extra and [extra[i] for i in rows]
+                started.append((rows, self._search(config, shape, own_ids, frequent, own_extra)))
             for rows, found in started:
                 scores, words, sources = (np.asarray(x)[:, :n] for x in found)
                 self.unfinished += int((words[: len(rows), 0] != EOS).all(-1).sum())
@@ -241,10 +241,12 @@ class Translator:
             pieces = tokenized(vocabulary, sentences)
             shape = (len(pieces), _power_of_two(max(16, 1 + max(map(len, pieces)))))
             sides.append((pieces, _padded(([*vocabulary.ids(p), EOS] for p in pieces), shape)))
-        weights = np.asarray(search.attention(*self.members[0], sides[0][1], sides[1][1]))
+        (source_pieces, source_ids), (target_pieces, target_ids) = sides
+        with fingerprints.revision(self.revision):
+            weights = np.asarray(search.attention(*self.members[0], source_ids, target_ids))
         return [
             AttentionMap([*source, SPECIALS[EOS]], [*target, SPECIALS[EOS]], w[: len(target) + 1, : len(source) + 1])
-            for source, target, w in zip(sides[0][0], sides[1][0], weights, strict=True)
+            for source, target, w in zip(source_pieces, target_pieces, weights, strict=True)
         ]
 
     def _candidates(
@@ -298,7 +300,8 @@ class Translator:
         weights = np.array([self.weights[i] for indices in groups.values() for i in indices], np.float32)
         params = [[self.members[i].params for i in indices] for indices in groups.values()]
         mesh = self.members[0].model_def.mesh
-        return search.search(settings, params, weights / weights.sum(), place_batch(pad_rows(sources, mesh), mesh))
+        with fingerprints.revision(self.revision):
+            return search.search(settings, params, weights / weights.sum(), place_batch(pad_rows(sources, mesh), mesh))
 
     def _text(self, words: np.ndarray, sources: np.ndarray, source: list[str], how: Replacement) -> str:
         tokens, pieces = self.target_vocabulary.tokens, []

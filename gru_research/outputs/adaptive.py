@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from gru_research.core.numerics import matmul, widen
-from gru_research.outputs import blocks
-from gru_research.outputs.layer import LogProbabilities, OutputLayer, Params, Tokens
+from gru_research.outputs import blockwise
+from gru_research.outputs.layer import LogProbabilities, OutputLayer, OutputParams, Tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Adaptive(OutputLayer):
             edges.append(min(5 * edges[-1], self.size))
         return list(itertools.pairwise(edges))
 
-    def init(self, key: Array, width: int) -> Params:
+    def init(self, key: Array, width: int) -> OutputParams:
         shares, normal = self.frequencies, jax.nn.initializers.variance_scaling(1.0, "fan_in", "normal")
         parts = {"head": (np.r_[shares[: self._head], [shares[a:b].sum() for a, b in self._clusters]], width)}
         params = {}
@@ -42,11 +42,11 @@ class Adaptive(OutputLayer):
             params[f"{name}_bias"] = jnp.asarray(np.log(part / part.sum()), jnp.float32)
         return params
 
-    def exact_loss(self, params: Params, tokens: Tokens) -> Array:
+    def exact_loss(self, params: OutputParams, tokens: Tokens) -> Array:
         def cross_entropy(name: str, tokens: Tokens, block: int) -> Array:
             rows = params[f"{name}_rows"]
-            sizes = blocks.blocking(len(rows), block, len(rows), self.shards, self.dtype)
-            return blocks.cross_entropy(sizes, rows, params[f"{name}_bias"], tokens, blocks.Smoothing(0.0))
+            sizes = blockwise.blocking(len(rows), block, len(rows), self.shards, self.dtype)
+            return blockwise.cross_entropy(sizes, rows, params[f"{name}_bias"], tokens, blockwise.Smoothing(0.0))
 
         total, head_targets, count = jnp.float32(0), tokens.targets, len(tokens.targets)
         for k, (first, end) in enumerate(self._clusters):
@@ -62,7 +62,7 @@ class Adaptive(OutputLayer):
             )
         return total + cross_entropy("head", tokens._replace(targets=head_targets), count)
 
-    def predictor(self, params: Params) -> LogProbabilities:
+    def predictor(self, params: OutputParams) -> LogProbabilities:
         def log_softmax(name: str, hidden: Array) -> Array:
             logits = widen(matmul(hidden, params[f"{name}_rows"].T, self.dtype))
             return jax.nn.log_softmax(logits + params[f"{name}_bias"][None, None])

@@ -36,7 +36,8 @@ class OutputConfig(Settings):
     )
     correct_partitions: bool = setting(
         True,
-        "In training, subtract from each word's logit the log of its share of the partitions.",
+        "Train as the exact softmax would: correct each logit for its word's share of the partitions, keep the most "
+        "frequent words in all of them, and go on averaging the absent rows.",
         needs=_kind("partitioned"),
     )
     group_by_vocabulary: bool = setting(

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from gru_research.core.numerics import matmul, widen
-from gru_research.outputs.layer import LogProbabilities, OutputLayer, Params, Tokens
+from gru_research.outputs.layer import LogProbabilities, OutputLayer, OutputParams, Tokens
 
 
 class WordTree(NamedTuple):
@@ -55,11 +55,11 @@ class Hierarchical(OutputLayer):
         """Built from the vocabulary's counts, so it need not be stored. Halves add exactly, on any machine."""
         return huffman(np.frombuffer(self.packed_counts, np.int64) + 0.5)
 
-    def init(self, key: Array, width: int) -> Params:
+    def init(self, key: Array, width: int) -> OutputParams:
         forks = jax.random.normal(key, (self.size - 1, width), jnp.float32) * width**-0.5
         return {"forks": forks, "fork_bias": jnp.asarray(self.tree.odds)}
 
-    def exact_loss(self, params: Params, tokens: Tokens) -> Array:
+    def exact_loss(self, params: OutputParams, tokens: Tokens) -> Array:
         fork, sign = jnp.asarray(self.tree.fork), jnp.asarray(self.tree.sign)
 
         def climb(node: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
@@ -69,7 +69,7 @@ class Hierarchical(OutputLayer):
         logits = (params["forks"][forks] * widen(tokens.hidden)[None]).sum(-1) + params["fork_bias"][forks]
         return (tokens.weights * jnp.where(signs == 0, 0, jax.nn.softplus(-signs * logits)).sum(0)).sum()
 
-    def predictor(self, params: Params) -> LogProbabilities:
+    def predictor(self, params: OutputParams) -> LogProbabilities:
         tree, forks = self.tree, params["forks"].astype(self.dtype)
         order = np.argsort(tree.depth, kind="stable")
         position = np.argsort(order)

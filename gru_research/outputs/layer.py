@@ -15,7 +15,7 @@ from gru_research.core.mesh import Shards
 from gru_research.core.noise import Dropout, Rate
 from gru_research.core.symbols import PAD
 
-Params = dict[str, Array]
+OutputParams = dict[str, Array]
 LogProbabilities = Callable[[Float[Array, "B K R"]], Float[Array, "B K C"]]
 
 # The log-probability of a word that cannot be chosen. It is finite, so that sums and differences stay numbers.
@@ -77,22 +77,22 @@ class OutputLayer(abc.ABC):
         return counts / counts.sum()
 
     @abc.abstractmethod
-    def init(self, key: Array, width: int) -> Params:
+    def init(self, key: Array, width: int) -> OutputParams:
         """Fresh parameters. Those called `table` and `word_bias` have one row a word."""
 
     @abc.abstractmethod
-    def exact_loss(self, params: Params, tokens: Tokens) -> Array:
+    def exact_loss(self, params: OutputParams, tokens: Tokens) -> Array:
         """The weighted sum of negative log-probabilities, normalised over the whole vocabulary."""
 
-    def loss(self, params: Params, tokens: Tokens, smoothing: Rate, noise: Dropout) -> Array:
+    def loss(self, params: OutputParams, tokens: Tokens, smoothing: Rate, noise: Dropout) -> Array:
         """The weighted sum that training minimises."""
         return self.exact_loss(params, tokens)
 
     @abc.abstractmethod
-    def predictor(self, params: Params) -> LogProbabilities:
+    def predictor(self, params: OutputParams) -> LogProbabilities:
         """A function from states to the log-probabilities of this shard's `shards.rows(size) / shards.count` words."""
 
-    def shortlist_predictor(self, params: Params, shortlist: Shortlist) -> LogProbabilities:
+    def shortlist_predictor(self, params: OutputParams, shortlist: Shortlist) -> LogProbabilities:
         """As `predictor`, over the candidates alone."""
         predict = self.predictor(params)
 

@@ -9,7 +9,7 @@ from jax import Array
 
 from gru_research.core.noise import Dropout, Rate
 from gru_research.core.numerics import matmul, widen
-from gru_research.outputs.layer import Params, Tokens
+from gru_research.outputs.layer import OutputParams, Tokens
 from gru_research.outputs.softmax import Softmax
 
 
@@ -29,7 +29,7 @@ class NoiseContrastive(Softmax):
         bits = jax.random.bits(jax.random.key(noise.fold("nce").bits()), (self.samples,), jnp.uint32)
         return jnp.searchsorted(edges, bits, method="scan_unrolled").clip(max=self.size - 1)
 
-    def loss(self, params: Params, tokens: Tokens, smoothing: Rate, noise: Dropout) -> Array:
+    def loss(self, params: OutputParams, tokens: Tokens, smoothing: Rate, noise: Dropout) -> Array:
         offset = params["word_bias"][: self.size] - np.log(self.samples * self.frequencies).astype(np.float32)
         words = self.draw(noise)
         target = (params["table"][tokens.targets] * widen(tokens.hidden)).sum(-1) + offset[tokens.targets]

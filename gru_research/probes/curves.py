@@ -74,17 +74,17 @@ class Snapshot(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         """Plain data."""
-        return plain(self.gradient) | {"with_attention": plain(self.with_attention)}
+        return jsonable(self.gradient) | {"with_attention": jsonable(self.with_attention)}
 
 
-def plain(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     """`value` as lists, dicts and finite numbers. JSON has no NaN or infinity, so those become null."""
     if isinstance(value, Curve):
-        return plain({"gradient_norm": value.norm, "log10_gradient_norm": value.log10, "status": value.status})
+        return jsonable({"gradient_norm": value.norm, "log10_gradient_norm": value.log10, "status": value.status})
     if dataclasses.is_dataclass(value):
-        return plain(vars(value))
+        return jsonable(vars(value))
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): jsonable(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | list | tuple):
-        return [plain(item) for item in (value.tolist() if isinstance(value, np.ndarray) else value)]
+        return [jsonable(item) for item in (value.tolist() if isinstance(value, np.ndarray) else value)]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -17,13 +17,13 @@ from gru_research.core.errors import UserError
 from gru_research.core.noise import NO_DROPOUT
 from gru_research.models.recurrent import Runner
 from gru_research.probes import gates, jacobian
-from gru_research.probes.curves import Flow, plain
+from gru_research.probes.curves import Flow, jsonable
 from gru_research.probes.gradient import gradient_by_lag
 from gru_research.probes.half_life import half_lives
 from gru_research.probes.options import EXPONENTS, JACOBIAN_STEPS
 from gru_research.probes.recording import Recording, record
 from gru_research.recurrence.identity import pinned
-from gru_research.recurrence.preparation import prepare
+from gru_research.recurrence.preparation import prepare_loop
 from gru_research.recurrence.step import Unrolled
 from gru_research.recurrence.unroll import to_time_major
 
@@ -53,7 +53,9 @@ class LayerFindings:
     def to_json(self) -> dict[str, Any]:
         """Plain data, less `first_sequence`."""
         kept = {name: value for name, value in vars(self).items() if name not in ("gradient", "first_sequence")}
-        return plain(self.gradient.total) | plain({"carry": self.gradient.carry, "gates": self.gradient.gates} | kept)
+        return jsonable(self.gradient.total) | jsonable(
+            {"carry": self.gradient.carry, "gates": self.gradient.gates} | kept
+        )
 
 
 @checked
@@ -116,7 +118,7 @@ def probe_cell(
         raise UserError(f"There is nothing to probe in inputs of shape {np.shape(inputs)}.")
 
     def through(runner: Runner) -> Array:
-        loop = prepare(cell, params, ordered, mask, None, initial_state, NO_DROPOUT, jnp.float32)
+        loop = prepare_loop(cell, params, ordered, mask, None, initial_state, NO_DROPOUT, jnp.float32)
         ((outputs, state),) = runner(["cell"], cell, [loop], [reverse])
         return loss(Unrolled(outputs.swapaxes(0, 1), state))
 

@@ -37,7 +37,7 @@ def carry_share(layer: dict[str, Any]) -> np.ndarray:
         return 1 / (1 + 10 ** (gates - carry))
 
 
-def half_lives(layer: dict[str, Any]) -> np.ndarray:
+def stored_half_lives(layer: dict[str, Any]) -> np.ndarray:
     """Those of the units, from the shortest. Empty without a carry, or if the states were not finite."""
     # JSON has null both for infinity and for NaN, and only the states tell which it is.
     if not layer["has_carry"] or "not_finite" in layer["status"]:
@@ -50,7 +50,7 @@ def saturation(layer: dict[str, Any]) -> dict[str, float]:
     return {name: sum(x["saturated"]) for name, x in layer["taps"].items() if x["saturated"] and x["thresholds"][0] > 0}
 
 
-def lyapunov_exponents(layer: dict[str, Any]) -> np.ndarray:
+def stored_exponents(layer: dict[str, Any]) -> np.ndarray:
     """From the largest, with NaN for one that is not finite."""
     return np.array(layer["lyapunov_exponents"], float)
 
@@ -59,8 +59,8 @@ def measures(findings: dict[str, Any]) -> dict[str, float]:
     """Each of `TITLES` that has a meaning for the run's top layer."""
     layer = findings["layers"][findings["top"]]
     first = [Curve.from_json(snapshot) for snapshot in findings["history"] if snapshot["step"] == 0]
-    lives, shares, gates = half_lives(layer), carry_share(layer)[1:], list(saturation(layer).values())
-    shares, exponents = shares[~np.isnan(shares)], lyapunov_exponents(layer)
+    lives, shares, gates = stored_half_lives(layer), carry_share(layer)[1:], list(saturation(layer).values())
+    shares, exponents = shares[~np.isnan(shares)], stored_exponents(layer)
     found = {
         "initial_gradient_left": relative(first[0])[-1] if first else math.nan,
         "gradient_left": relative(Curve.from_json(layer))[-1],

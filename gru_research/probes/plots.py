@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gru_research.core.arguments import checked
-from gru_research.core.figures import Margins, drawable, grid
+from gru_research.core.figures import Margins, axes_grid, drawable
 from gru_research.probes.curves import Curve, Flow
 from gru_research.probes.findings import LayerFindings
 
@@ -48,7 +48,7 @@ def keep_flat_curves_flat(axes: Axes) -> None:
 @checked
 def gradient_figure(layers: Layers, title: str = "", with_attention: Mapping[str, Flow] | None = None) -> Figure:
     """The gradient against lag, and its split into the carry and the gates."""
-    with grid(len(layers), 2, title, margins=Margins()) as (figure, rows):
+    with axes_grid(len(layers), 2, title, margins=Margins()) as (figure, rows):
         for (whole, parts), (name, found) in zip(rows, layers.items(), strict=True):
             attending = (with_attention or {}).get(name)
             draw_curve(whole, found.gradient.total, "without attention" if attending else "total", color="black")
@@ -68,7 +68,7 @@ def gradient_figure(layers: Layers, title: str = "", with_attention: Mapping[str
 @checked
 def history_figure(panels: Mapping[str, Mapping[str, Curve]], title: str = "") -> Figure:
     """For each panel, gradients by label from the earliest to the latest. The legend names a few of many."""
-    with grid(1, len(panels), title, margins=Margins()) as (figure, (row,)):
+    with axes_grid(1, len(panels), title, margins=Margins()) as (figure, (row,)):
         for axes, (heading, curves) in zip(row, panels.items(), strict=True):
             colours = matplotlib.colormaps["viridis"](np.linspace(0.85, 0, len(curves)))
             named = set(np.linspace(0, len(curves) - 1, 7).round())
@@ -83,7 +83,7 @@ def history_figure(panels: Mapping[str, Mapping[str, Curve]], title: str = "") -
 @checked
 def jacobian_figure(layers: Layers, title: str = "") -> Figure:
     """Singular values over k steps, and Lyapunov exponents."""
-    with grid(len(layers), 2, title, margins=Margins()) as (figure, rows):
+    with axes_grid(len(layers), 2, title, margins=Margins()) as (figure, rows):
         for (left, right), (name, found) in zip(rows, layers.items(), strict=True):
             for k, values in found.log10_singular_values.items():
                 zero = " (all 0)" if np.isneginf(values[0]) else ""
@@ -116,7 +116,7 @@ def _draw_half_lives(axes: Axes, found: LayerFindings) -> None:
 def gates_figure(layers: Layers, title: str = "") -> Figure:
     """A histogram of each tap, and the units' half-lives."""
     taps = max((len(found.taps) for found in layers.values()), default=0)
-    with grid(len(layers), 1 + taps, title, (2.7, 2.3), Margins()) as (figure, rows):
+    with axes_grid(len(layers), 1 + taps, title, (2.7, 2.3), Margins()) as (figure, rows):
         for (*histograms, last), (name, found) in zip(rows, layers.items(), strict=True):
             for axes, (tap, seen) in zip(histograms, found.taps.items(), strict=False):
                 axes.stairs(seen.shares, seen.edges, fill=True)
@@ -166,7 +166,7 @@ def sequence_figure(
     longest = max([0, *(len(each) for each in words.values() if len(each) <= _MOST_WORDS)])
     # Words can be of any length, so with them the layout has to follow the labels.
     margins = None if longest else Margins(left=0.5, right=0.6, bottom=0.42, top=0.2)
-    with grid(taps, len(layers), title, (max(5.0, 0.2 * longest), 1.9), margins) as (figure, rows):
+    with axes_grid(taps, len(layers), title, (max(5.0, 0.2 * longest), 1.9), margins) as (figure, rows):
         for column, (name, found) in zip(rows.T, layers.items(), strict=True):
             _draw_heat_maps(column, found, words.get(name, ()), any_script)
             column[0].set_title(name)

@@ -11,7 +11,7 @@ from gru_research.core.arguments import checked
 from gru_research.core.errors import UserError
 from gru_research.core.runtime import explaining_memory
 from gru_research.core.text import PathLike
-from gru_research.probes.curves import Flow, Snapshot, plain
+from gru_research.probes.curves import Flow, Snapshot, jsonable
 from gru_research.probes.findings import LayerFindings, examine
 from gru_research.probes.gradient import gradient_by_lag
 from gru_research.probes.model import PORTABLE, ProbedModel
@@ -68,11 +68,11 @@ class RunFindings:
     def to_json(self) -> dict[str, Any]:
         """Plain data, with the top layer's gradient at the top level."""
         head = {name: getattr(self, name) for name in ("cell", "parameters", "changes", "sequences", "loss", "top")}
-        attending = {name: plain(flow.total) for name, flow in self.with_attention.items()}
+        attending = {name: jsonable(flow.total) for name, flow in self.with_attention.items()}
         return {
-            **plain(head),
+            **jsonable(head),
             "lag": list(range(len(self.gradient.total.log10))),
-            **plain(self.gradient.total),
+            **jsonable(self.gradient.total),
             "layers": {name: x.to_json() | {"with_attention": attending.get(name)} for name, x in self.layers.items()},
             "history": [{"step": step} | snapshot.to_json() for step, snapshot in self.history.items()],
         }

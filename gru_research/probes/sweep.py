@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from gru_research.cells.catalogue import load_cells
 from gru_research.core import runtime
 from gru_research.core.arguments import checked
-from gru_research.core.buckets import as_path
+from gru_research.core.cloud import as_path
 from gru_research.core.errors import UserError
 from gru_research.core.text import PathLike
 from gru_research.probes import stored

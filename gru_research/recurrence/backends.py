@@ -174,13 +174,13 @@ def run(
             directions = zip(loops, sources, reverse, strict=False)
             results = [inference.run(step, loop, source, back, remat) for loop, source, back in directions]
         elif chosen == "scan" and len(loops) > 1 and platform() != "cpu":
-            results = side_by_side(step, loops, reverse, remat)
+            results = in_one_scan(step, loops, reverse, remat)
         else:
             results = [one_direction(loop, back, remat) for loop, back in zip(loops, reverse, strict=True)]
         return refusing_gradient(step, results)
 
 
-def side_by_side(step: Step, loops: Sequence[Loop], reverse: Sequence[bool], remat: bool) -> list[Unrolled]:
+def in_one_scan(step: Step, loops: Sequence[Loop], reverse: Sequence[bool], remat: bool) -> list[Unrolled]:
     """Both directions in one scan. A step on an accelerator is bound by launching it, so two cost as one."""
 
     def flip(tree: typing.Any, back: bool) -> typing.Any:

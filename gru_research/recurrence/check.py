@@ -21,7 +21,7 @@ from gru_research.recurrence import backends, no_gradient
 from gru_research.recurrence.derivative import derivative_errors
 from gru_research.recurrence.identity import pinned
 from gru_research.recurrence.ops import plain_product
-from gru_research.recurrence.preparation import prepare, start_states
+from gru_research.recurrence.preparation import prepare_loop, start_states
 from gru_research.recurrence.unroll import step, unroll
 
 _STEPS, _WARM_UP = 6, 3
@@ -197,7 +197,7 @@ def check_cell(
         for backend in backends.NAMED:
             dtype = "bfloat16" if backend in backends.KERNELS else "float32"
             arguments = case.params, case.inputs, None, None, None, NO_DROPOUT, dtype
-            loop = jax.eval_shape(lambda arguments=arguments: prepare(cell, *arguments))
+            loop = jax.eval_shape(lambda arguments=arguments: prepare_loop(cell, *arguments))
             if obstacle := backends.obstacle(backend, cell, [loop]) or backends.untried(backend):
                 report.skipped[backend] = str(obstacle)
                 continue

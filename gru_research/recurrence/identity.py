@@ -13,7 +13,7 @@ from jax import Array
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.definition import Cell
 from gru_research.cells.parameters import init_cell
-from gru_research.core.fingerprints import Computation, Trace, Values, initial_values, noise, tracing
+from gru_research.core.fingerprints import Computation, Trace, Values, fixed_arrays, initial_values, tracing
 from gru_research.recurrence.ops import plain_product, product_name
 from gru_research.recurrence.preparation import joined_gates
 from gru_research.recurrence.step import advance, by_row
@@ -29,7 +29,7 @@ def cell_computation(cell: Cell, settings: Mapping[str, Any] | None = None) -> C
         cell: The cell.
         settings: Those from which its sizes and options come.
     """
-    return Computation(_parts(cell, noise), {"model.cell": cell.name, **(settings or {})})
+    return Computation(_parts(cell, fixed_arrays), {"model.cell": cell.name, **(settings or {})})
 
 
 def _parts(cell: Cell, fill: Callable[..., Any]) -> list[Trace | Values]:

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 
 from gru_research.cells.definition import Cell
 from gru_research.cells.layout import Layout
-from gru_research.cells.parameters import CellParams, join
+from gru_research.cells.parameters import CellParams, concatenate_gates
 from gru_research.cells.state import States
 from gru_research.core.arguments import describe
 from gru_research.core.arrays import as_array, check_dtype
@@ -52,7 +52,9 @@ def product_dtype(asked: DTypeLike | None, weights: Any) -> DTypeLike:
 def joined_gates(gates: dict[str, Array], names: Sequence[str], dtype: DTypeLike) -> Array:
     """The matrices `names` side by side, or with heads stacked."""
     has_heads = gates[names[0]].ndim == 3
-    joined = (jnp.stack([gates[name] for name in names]) if has_heads else join(gates, names)).astype(dtype)
+    joined = (jnp.stack([gates[name] for name in names]) if has_heads else concatenate_gates(gates, names)).astype(
+        dtype
+    )
     # XLA's GPU backend would join the gates again for each use, and finish their gradient once for each gate.
     return lax.optimization_barrier(joined) if platform() == "gpu" else joined
 
@@ -146,7 +148,7 @@ def _initial(cell: Cell, given: Any, zeros: Float[Array, " B"]) -> States:
     return tuple(jnp.expand_dims(zeros, range(1, x.ndim)) + x.astype(zeros.dtype) for x in states)
 
 
-def prepare(
+def prepare_loop(
     cell: Cell,
     params: CellParams,
     inputs: Array,
@@ -173,6 +175,6 @@ def prepare(
 
 
 def source_of(loop: Loop, cell: Cell, params: CellParams, inputs: Array, gates_apart: bool = False) -> RawInputs:
-    """The `RawInputs` of a loop that `prepare` made from these arguments."""
+    """The `RawInputs` of a loop that `prepare_loop` made from these arguments."""
     widths = cell.layout.input_widths if gates_apart else _projection_pieces(cell.layout, inputs)
     return RawInputs(inputs, params, functools.partial(_projected, cell.layout, widths, params, loop.projected.dtype))

@@ -19,7 +19,7 @@ from gru_research.core.noise import NO_DROPOUT, Dropout
 from gru_research.recurrence import backends
 from gru_research.recurrence.identity import pinned
 from gru_research.recurrence.ops import direct_ops
-from gru_research.recurrence.preparation import prepare, source_of
+from gru_research.recurrence.preparation import prepare_loop, source_of
 from gru_research.recurrence.step import Unrolled, take_step
 
 
@@ -63,7 +63,7 @@ def unroll(
     inputs, mask, resets = to_time_major(inputs, lengths, mask, resets, time_major)
     cell = pinned(sized_for(find_cell(cell), params, inputs.shape[-1]))
     params = check_params(cell, params)
-    loop = prepare(cell, params, inputs, mask, resets, initial_state, dropout, dtype)
+    loop = prepare_loop(cell, params, inputs, mask, resets, initial_state, dropout, dtype)
     ((outputs, state),) = backends.run(cell, [loop], [reverse], backend, remat, [source_of(loop, cell, params, inputs)])
     return Unrolled(outputs if time_major else outputs.swapaxes(0, 1), state)
 
@@ -81,7 +81,7 @@ def step(
     if inputs.ndim != 2:
         raise UserError(f"inputs must be [B, D], not {inputs.shape}.")
     cell = sized_for(find_cell(cell), params, inputs.shape[-1])
-    loop = prepare(cell, check_params(cell, params), inputs[None], None, None, state, NO_DROPOUT, dtype)
+    loop = prepare_loop(cell, check_params(cell, params), inputs[None], None, None, state, NO_DROPOUT, dtype)
     ops, _ = direct_ops(loop.invariants, loop.shape[1], loop.projected.dtype)
     return take_step(cell, ops, loop.initial, *jax.tree.map(lambda x: x[0], loop.inputs()))[0]
 

@@ -14,9 +14,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from gru_research.core.arguments import checked
-from gru_research.core.buckets import as_path
+from gru_research.core.cloud import as_path
 from gru_research.core.errors import UserError, unknown
-from gru_research.core.figures import FORMATS, drawable, grid, render
+from gru_research.core.figures import FORMATS, axes_grid, drawable, render
 from gru_research.core.files import write_whole
 from gru_research.core.text import PathLike
 
@@ -26,7 +26,7 @@ GREY = "#c8c8c8"
 STYLED = 2 * len(COLOURS)
 
 # On a "log10" axis the numbers are logarithms, and the ticks show their powers.
-Scale = Literal["linear", "log", "log10"]
+AxisScale = Literal["linear", "log", "log10"]
 
 _MOST_SERIES, _MOST_ROWS, _MOST_BESIDE, _COLUMNS, _PANEL_WIDTH = 100, 30, 15, 3, 3.7
 # Lines are thinned to keep files small. The chart's data stay whole.
@@ -81,8 +81,8 @@ class Panel:
     series: dict[str, Series]
     xlabel: str
     ylabel: str = ""
-    xscale: Scale = "linear"
-    yscale: Scale = "linear"
+    xscale: AxisScale = "linear"
+    yscale: AxisScale = "linear"
     levels: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
 
@@ -116,7 +116,10 @@ class Chart:
         lines = sum(min(len(panel.series), _MOST_SERIES) for panel in self.panels)
         points = int(np.clip(_POINTS_IN_A_FIGURE // lines, _FEWEST_POINTS, _MOST_POINTS))
         columns = 2 if len(self.panels) == 4 else min(len(self.panels), _COLUMNS)
-        with grid(math.ceil(len(self.panels) / columns), columns, title, self._panel_size(names)) as (figure, cells):
+        with axes_grid(math.ceil(len(self.panels) / columns), columns, title, self._panel_size(names)) as (
+            figure,
+            cells,
+        ):
             for axes in cells.flat[len(self.panels) :]:
                 axes.remove()
             for axes, panel in zip(cells.flat, self.panels, strict=False):
@@ -211,7 +214,7 @@ def _power(exponent: float, _: Any = None) -> str:
     return f"{10**exponent:g}" if -2 <= exponent <= 3 else "10" + str(round(exponent)).translate(_SUPERSCRIPTS)
 
 
-def _set_scale(axes: Any, side: str, scale: Scale, whole: bool = False) -> None:
+def _set_scale(axes: Any, side: str, scale: AxisScale, whole: bool = False) -> None:
     """Ticks are plain text, since the figures parse no formulas."""
     axis = getattr(axes, f"{side}axis")
     if scale == "log":

@@ -9,7 +9,7 @@ from gru_research.core.arguments import checked
 from gru_research.core.figures import render
 from gru_research.core.files import write_whole
 from gru_research.core.text import PathLike
-from gru_research.evaluation.spreadsheet import as_text
+from gru_research.evaluation.spreadsheet import as_literal
 from gru_research.probes.measures import TITLES
 from gru_research.reports import records
 from gru_research.reports.figures import FILE_NAME, figures_of, probe_variants
@@ -73,5 +73,5 @@ def _csv(study: Study) -> str:
 
     text = io.StringIO()
     rows = (columns, *zip(*columns.values(), strict=True))
-    csv.writer(text).writerows([as_text(x.strip()) if isinstance(x, str) else x for x in row] for row in rows)
+    csv.writer(text).writerows([as_literal(x.strip()) if isinstance(x, str) else x for x in row] for row in rows)
     return text.getvalue()

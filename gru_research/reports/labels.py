@@ -21,7 +21,7 @@ def title_of(name: str) -> str:
     return _TITLES.get(name) or metric_title(name).replace("valid ", "validation ", 1)
 
 
-def number(value: float, figures: int = 4) -> str:
+def rounded(value: float, figures: int = 4) -> str:
     """With so many significant figures, or as a whole number."""
     return f"{value:,.0f}" if 10 ** (figures - 1) <= abs(value) < 1e12 else f"{value:.{figures}g}"
 

@@ -18,11 +18,11 @@ from gru_research.reports import charts, records
 from gru_research.reports.attention import attention_maps
 from gru_research.reports.comparable import UNUSED
 from gru_research.reports.figures import PlacedChart
-from gru_research.reports.labels import number, title_of
+from gru_research.reports.labels import rounded, title_of
 from gru_research.reports.records import Group, Score
 from gru_research.reports.study import Study
 from gru_research.reports.tables import ScoreTable
-from gru_research.sweeps.plan import describe
+from gru_research.sweeps.plan import as_assignments
 from gru_research.training.directory import PROBES
 
 COSTS = ("parameters", "steps", "target_tokens_per_second")
@@ -75,7 +75,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": number, "describe": describe}
+    environment.filters |= {"rounded": rounded, "as_assignments": as_assignments}
     environment.tests["upright"] = lambda text: (
         len(text) < 2 or all(unicodedata.east_asian_width(c) in "WF" for c in text)
     )

@@ -15,7 +15,7 @@ from gru_research.probes import measures
 from gru_research.probes.curves import Curve
 from gru_research.probes.options import ProbeOptions
 from gru_research.reports import records
-from gru_research.reports.charts import Chart, Panel, Scale, Series
+from gru_research.reports.charts import AxisScale, Chart, Panel, Series
 from gru_research.reports.labels import NAME, short_labels, title_of
 from gru_research.reports.record import Record
 from gru_research.reports.records import Group
@@ -224,7 +224,7 @@ class Study:
         """log10 of the units' half-lives, from the shortest to the longest."""
 
         def quantiles(found: dict[str, Any]) -> Any:
-            lives = measures.half_lives(found)
+            lives = measures.stored_half_lives(found)
             with np.errstate(divide="ignore"):
                 return np.log10(np.quantile(lives, _QUANTILES, method="lower")) if len(lives) else []
 
@@ -235,7 +235,7 @@ class Study:
     def lyapunov_exponents(self, layer: str | None = None) -> Chart:
         """From the largest."""
         axes = {"xlabel": "rank", "ylabel": "Lyapunov exponent, nats a step"}
-        return self._of_layer(layer, measures.lyapunov_exponents, 1, "", **axes)
+        return self._of_layer(layer, measures.stored_exponents, 1, "", **axes)
 
     @checked
     def dots(self, name: str | None = None) -> Chart:
@@ -267,7 +267,7 @@ class Study:
         return self._chart(panel)
 
 
-def _scale(table: ScoreTable, name: str, values: Sequence[np.ndarray]) -> Scale:
+def _scale(table: ScoreTable, name: str, values: Sequence[np.ndarray]) -> AxisScale:
     finite = np.concatenate([np.zeros(0), *(x[np.isfinite(x)] for x in values)])
     is_bounded = name in ("carry_share", "saturation") or (table.score.maximise and name in table.scores)
     return "log" if len(finite) and not is_bounded and records.spans_decades(finite.min(), finite.max()) else "linear"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from scipy.special import stdtrit
 
-from gru_research.reports.labels import number, short_key, title_of
+from gru_research.reports.labels import rounded, short_key, title_of
 from gru_research.reports.records import Group, Score, ranked, swept_keys
 
 CONFIDENCE = 0.95
@@ -113,7 +113,7 @@ def _line(cells: Sequence[str]) -> str:
 
 
 def _math(value: float, figures: int = 4) -> str:
-    plain = number(value, figures).replace(",", "{,}")
+    plain = rounded(value, figures).replace(",", "{,}")
     return re.sub(r"e([-+]\d+)", lambda found: f" \\times 10^{{{int(found[1])}}}", plain)
 
 

@@ -120,7 +120,8 @@ def _continued(members: dict[tuple[Any, ...], Definition], runs: list[_Stored]) 
 
 
 def _free_name(config: Config, identity: Any, taken: set[str]) -> str:
-    cell = re.sub(r"\W+", "_", config.model.cell)[:40]
+    model = config.model
+    layer = re.sub(r"\W+", "_", model.cell if model.block == "plain" else f"{model.block}_{model.cell}")[:40]
     digests = (hashlib.sha256(json.dumps([identity, k]).encode()).hexdigest()[:10] for k in itertools.count())
-    names = (f"{cell}-h{config.model.hidden_size}-s{config.seed}-{digest}" for digest in digests)
+    names = (f"{layer}-h{model.hidden_size}-s{config.seed}-{digest}" for digest in digests)
     return next(name for name in names if name not in taken)

@@ -15,7 +15,7 @@ from gru_research.core.cluster import FailedTogether
 from gru_research.core.errors import UserError
 from gru_research.core.fingerprints import Fingerprint
 from gru_research.probes.history import record_gradients
-from gru_research.sweeps.plan import Point, code_of, define, describe
+from gru_research.sweeps.plan import Point, as_assignments, code_of, definition_in
 from gru_research.training.config import Config
 from gru_research.training.directory import FAILURE, RunDirectory
 from gru_research.training.status import StatusName
@@ -53,13 +53,13 @@ def split(job: Job, parts: int) -> list[Job]:
     return [job[len(job) * k // parts : len(job) * (k + 1) // parts] for k in range(parts)]
 
 
-def encode(job: Job) -> str:
+def job_to_json(job: Job) -> str:
     """One line of JSON, for another process."""
     return json.dumps([dataclasses.asdict(dataclasses.replace(point, results=None)) for point in job])
 
 
-def decode(line: str) -> Job:
-    """The job that `encode` was given."""
+def job_from_json(line: str) -> Job:
+    """The job that `job_to_json` was given."""
 
     def point(config: dict[str, Any], code: dict[str, Any], **rest: Any) -> Point:
         fingerprints = {kind: Fingerprint(each["program"], each["libraries"]) for kind, each in code.items()}
@@ -89,7 +89,7 @@ def _train(job: Job, watcher: Watcher | None) -> None:
     """A pack that fails is halved, until it fits in memory or the run at fault is alone."""
     try:
         for point in job:
-            _log.info(f"{point.name} {describe(point.overrides)}")
+            _log.info(f"{point.name} {as_assignments(point.overrides)}")
             (RunDirectory(point.workdir).path / FAILURE).unlink(missing_ok=True)
         _check_code(job[0])
         train_pack([point.config for point in job], [point.workdir for point in job], watcher, in_sweep=True)
@@ -116,7 +116,7 @@ def _train(job: Job, watcher: Watcher | None) -> None:
 
 def _check_code(point: Point) -> None:
     """A worker reads the user's files later than the sweep did."""
-    for kind, now in code_of(define(point.config, point.workdir)).items() if point.code else ():
+    for kind, now in code_of(definition_in(point.config, point.workdir)).items() if point.code else ():
         planned = point.code.get(kind, now)
         if planned.libraries == now.libraries and not planned.matches(now):
             raise UserError(f"The {kind} has changed since the sweep started. Launch the sweep again.")

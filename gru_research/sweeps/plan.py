@@ -64,7 +64,7 @@ class Point:
         record_failure(RunDirectory(self.workdir), Status(status, error), self.overrides)
 
 
-def describe(overrides: Mapping[str, Any]) -> str:
+def as_assignments(overrides: Mapping[str, Any]) -> str:
     """`key=value key=value`."""
     return " ".join(f"{key}={value}" for key, value in overrides.items())
 
@@ -74,7 +74,7 @@ def code_of(definition: Definition) -> dict[str, Fingerprint]:
     return {kind: Fingerprint(each.program, libraries()) for kind, each in definition.code.items()}
 
 
-def define(config: Config, workdir: PathLike | None = None, traced: Traced | None = None) -> Definition:
+def definition_in(config: Config, workdir: PathLike | None = None, traced: Traced | None = None) -> Definition:
     """The definition of a run that is to be trained in `workdir`."""
     return Definition(config, fine_tuning.files_for(config, RunDirectory(workdir) if workdir else None), traced)
 
@@ -92,10 +92,10 @@ def plan(config: Config, sweep: Iterable[Mapping[str, Any]], workdir: PathLike) 
     definitions, traced = [], Traced()
     for number, overrides in enumerate(given, 1):
         try:
-            definitions.append(define(config.override(overrides), traced=traced))
+            definitions.append(definition_in(config.override(overrides), traced=traced))
             _check_files(definitions[-1])
         except UserError as error:
-            raise UserError(f"Point {number} of {len(given)} ({describe(overrides)}): {error}") from error
+            raise UserError(f"Point {number} of {len(given)} ({as_assignments(overrides)}): {error}") from error
     folders = assign_folders(root, definitions)
     _check_given(definitions, folders)
     points = [_point(*each).read() for each in zip(given, definitions, folders, strict=True)]

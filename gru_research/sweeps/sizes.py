@@ -1,5 +1,6 @@
 """Counts a model's parameters from shapes alone."""
 
+import contextlib
 import json
 from typing import NamedTuple
 
@@ -30,13 +31,11 @@ class ParameterCounter:
 
     def next_fit(self, config: Config, least: int) -> Fit:
         """At the first width from `least` at which the cell and the block work."""
-        misfits = []
-        for width in range(least, least + _LONGEST_GAP):
-            try:
+        last = least + _LONGEST_GAP
+        for width in range(least, last):
+            with contextlib.suppress(Misfit):
                 return Fit(width, self.count(config, width))
-            except Misfit as misfit:
-                misfits.append(misfit)
-        raise misfits[-1]
+        return Fit(last, self.count(config, last))
 
     def count(self, config: Config, hidden_size: int) -> int:
         """The parameters of the model of `config`, at that width."""

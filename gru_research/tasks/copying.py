@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from gru_research.data.batches import Batch
-from gru_research.tasks.sequences import SMALL, Generated, Symbolic, at_least, batch_of
+from gru_research.tasks.sequences import SMALL, Generated, Symbolic, batch_of, require_at_least
 from gru_research.training.task import task
 
 
@@ -57,8 +57,8 @@ class SelectiveCopy(Symbolic):
     preset: ClassVar = {**SMALL, "data.length": 40, "train.steps": 2000}
 
     def __init__(self, *, items: int = 4, symbols: int = 8, shortest: int | None = None) -> None:
-        at_least(1, items=items)
-        at_least(2, symbols=symbols)
+        require_at_least(1, items=items)
+        require_at_least(2, symbols=symbols)
         self.items, self.symbols, self.shortest, self.least = items, symbols, shortest, 2 * items
         self.blank, self.cue = symbols, symbols + 1
         self.input_size, self.output_size = symbols + 2, symbols

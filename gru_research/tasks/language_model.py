@@ -21,7 +21,7 @@ from gru_research.core.numerics import compute_dtype
 from gru_research.core.symbols import PAD, UNK
 from gru_research.data.batches import Batch
 from gru_research.data.partitions import WindowPartitions
-from gru_research.data.running_text import Text, find_text
+from gru_research.data.running_text import RunningText, find_text
 from gru_research.data.sources import SPLITS
 from gru_research.data.token_stream import TokenStream, learn_vocabulary, load_stream, prompt_ids, spell_out
 from gru_research.data.vocabulary import Vocabulary
@@ -80,7 +80,7 @@ class LanguageModelTask(Task):
     }
 
     def __init__(self) -> None:
-        self._texts: dict[str, Text | None] = {}
+        self._texts: dict[str, RunningText | None] = {}
         self._streams: dict[str, TokenStream] = {}
 
     @classmethod
@@ -89,7 +89,7 @@ class LanguageModelTask(Task):
 
     # The data.
 
-    def _text(self, split: str) -> Text | None:
+    def _text(self, split: str) -> RunningText | None:
         if split not in self._texts:
             self._texts[split] = find_text(self.config.data, split)
         return self._texts[split]
@@ -139,24 +139,25 @@ class LanguageModelTask(Task):
 
     @functools.cached_property
     def _partitions(self) -> WindowPartitions | None:
-        if self.config.output.kind != "partitioned":
+        output = self.config.output
+        if output.kind != "partitioned":
             return None
-        partitions = WindowPartitions(self._windows, self.config.output.partition_size, len(self.vocabulary))
+        size, words = output.partition_size, len(self.vocabulary)
+        partitions = WindowPartitions(self._windows, size, words, keep_head=output.correct_partitions)
         _log.info(f"An epoch has {partitions.count:,} partitions.")
         return partitions
 
     def batch(self, step: int) -> dict[str, Any]:
         if not self._partitions:
             return self._windows.at(step)
-        _, rows, batch = self._partitions.at(step)
-        is_corrected = self.config.output.correct_partitions
-        return batch | ({"log_shares": Whole(self._partitions.log_shares(rows))} if is_corrected else {})
+        partition, batch = self._partitions.at(step)
+        return batch | ({"log_shares": Whole(partition.log_shares)} if self.config.output.correct_partitions else {})
 
     def partition_of(self, step: int) -> ActiveRows | None:
         if not self._partitions:
             return None
-        number, rows, _ = self._partitions.at(step)
-        return ActiveRows(number, {VOCABULARY: rows})
+        partition, _ = self._partitions.at(step)
+        return ActiveRows(partition.steps, {VOCABULARY: partition.target_rows})
 
     def batches_per_epoch(self) -> int:
         return len(self._windows)

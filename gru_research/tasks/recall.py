@@ -6,7 +6,7 @@ import numpy as np
 
 from gru_research.core.errors import UserError
 from gru_research.data.batches import Batch
-from gru_research.tasks.sequences import SMALL, Symbolic, at_least, batch_of
+from gru_research.tasks.sequences import SMALL, Symbolic, batch_of, require_at_least
 from gru_research.training.task import task
 
 
@@ -30,8 +30,8 @@ class Recall(Symbolic):
     }
 
     def __init__(self, *, pairs: int = 4, keys: int = 8, values: int = 8, shortest: int | None = None) -> None:
-        at_least(1, pairs=pairs)
-        at_least(2, values=values)
+        require_at_least(1, pairs=pairs)
+        require_at_least(2, values=values)
         if keys < pairs:
             raise UserError(f"Each of the {pairs} pairs needs a key of its own, and data.options.keys is {keys}.")
         self.pairs, self.keys, self.values, self.shortest, self.least = pairs, keys, values, shortest, 3 * pairs

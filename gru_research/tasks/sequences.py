@@ -147,7 +147,7 @@ def batch_of(inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Ba
     return {"inputs": inputs, "targets": targets, "mask": counts_later, "weights": weights.astype(np.float32)}
 
 
-def at_least(least: int, **options: int) -> None:
+def require_at_least(least: int, **options: int) -> None:
     """Refuses any of these options that is under `least`."""
     for name, value in options.items():
         if value < least:

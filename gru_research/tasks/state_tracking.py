@@ -8,7 +8,7 @@ import numpy as np
 
 from gru_research.core.errors import UserError
 from gru_research.data.batches import Batch
-from gru_research.tasks.sequences import SMALL, Symbolic, at_least, batch_of
+from gru_research.tasks.sequences import SMALL, Symbolic, batch_of, require_at_least
 from gru_research.training.task import task
 
 Supervision = Literal["prefixes", "last"]
@@ -100,7 +100,7 @@ class Cycle(Automaton):
     input_size = 3
 
     def __init__(self, *, modulus: int = 5, shortest: int | None = None, supervision: Supervision = "prefixes") -> None:
-        at_least(2, modulus=modulus)
+        require_at_least(2, modulus=modulus)
         self.output_size = self.states = modulus
         self.shortest, self.supervision = shortest, supervision
 
@@ -120,7 +120,7 @@ class ModularArithmetic(Automaton):
     preset: ClassVar = {**SMALL, "data.length": 40, "train.steps": 5000}
 
     def __init__(self, *, modulus: int = 5, shortest: int | None = None, supervision: Supervision = "prefixes") -> None:
-        at_least(2, modulus=modulus)
+        require_at_least(2, modulus=modulus)
         self.modulus, self.shortest, self.supervision = modulus, shortest, supervision
         self.input_size, self.output_size, self.states = modulus + 3, modulus, modulus**2
 

@@ -18,7 +18,7 @@ class TrainedTranslator(Translator):
     """A `Translator` of stored runs. Its `config`, `model` and `evaluate` are those of the first."""
 
     def __init__(
-        self, runs: Sequence[Any], dictionary: PathLike | None = None, encoding: str = "utf-8", **ensemble: Any
+        self, runs: Sequence[Any], dictionary: PathLike | None = None, encoding: str = "utf-8", **options: Any
     ) -> None:
         _check_vocabularies(runs)
         self._runs, first = runs, runs[0].task
@@ -26,8 +26,9 @@ class TrainedTranslator(Translator):
         given = read_dictionary(dictionary, source, target, encoding) if dictionary else None
         find_dictionary = first.stored_dictionary if given is None else lambda: given
         members = [run.task.member(run.arrays) for run in runs]
-        typed = TypedInput(source, first.profile)
-        super().__init__(members, source, target, first.config.decode, find_dictionary, typed=typed, **ensemble)
+        revisions = tuple(run.run.revision for run in runs)
+        options |= {"typed": TypedInput(source, first.profile), "revision": revisions if any(revisions) else None}
+        super().__init__(members, source, target, first.config.decode, find_dictionary, **options)
         self.config: Config = runs[0].config
 
     @property

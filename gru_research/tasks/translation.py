@@ -110,9 +110,11 @@ class TranslationTask(Task):
         output = self.config.output
         if output.kind != "partitioned":
             return None
-        sizes = (output.partition_size, len(self.vocabularies[0]), len(self.vocabularies[1]))
-        partitions = Partitions(self._batches, *sizes, self.config.data.joint_vocabulary, output.group_by_vocabulary)
-        saved = f" ({partitions.count_ungrouped:,} without grouping)" if output.group_by_vocabulary else ""
+        source, target = map(len, self.vocabularies)
+        words = [target] if self.config.data.joint_vocabulary else [source, target]
+        group, keep_head = output.group_by_vocabulary, output.correct_partitions
+        partitions = Partitions(self._batches, output.partition_size, words, group=group, keep_head=keep_head)
+        saved = f" ({partitions.count_ungrouped:,} without grouping)" if group else ""
         _log.info(f"An epoch has {partitions.count:,} partitions{saved}.")
         return partitions
 
@@ -150,7 +152,7 @@ class TranslationTask(Task):
         if not self._partitions:
             return None
         found, _ = self._partitions.at(step)
-        return ActiveRows(found.index, {"source": found.source_rows, "target": found.target_rows})
+        return ActiveRows(found.steps, {"source": found.source_rows, "target": found.target_rows})
 
     def batches_per_epoch(self) -> int:
         return (self._partitions or self._batches).steps_per_epoch

@@ -12,7 +12,7 @@ from flax import nnx
 from gru_research.cells import classic
 from gru_research.cells.definition import Cell
 from gru_research.core.errors import UserError
-from gru_research.core.fingerprints import Computation, Trace, Values, initial_values, noise, tracing
+from gru_research.core.fingerprints import Computation, Trace, Values, fixed_arrays, initial_values, tracing
 from gru_research.core.mesh import one_abstract_device
 from gru_research.core.noise import Dropout
 from gru_research.models.model_def import ModelDef, Params, arrays_of
@@ -81,7 +81,7 @@ class UserCode:
         with tracing(), backends.by_definition(), self._config.noting_reads() as reads:
             model_def = ModelDef(stack, one_abstract_device())
             inputs = jax.ShapeDtypeStruct((_BLOCK_STEPS, 2, model.hidden_size), jnp.float32)
-            trace = Trace(with_derivative, *noise((model_def.shapes, inputs)), np.uint32(0), np.float32(0))
+            trace = Trace(with_derivative, *fixed_arrays((model_def.shapes, inputs)), np.uint32(0), np.float32(0))
             start = initial_values(lambda key: arrays_of(stack(nnx.Rngs(key))))
         return Computation([trace, start], self._values(reads))
 
@@ -103,7 +103,7 @@ class UserCode:
             return training, evaluation
 
         params = model_def.split(model_def.shapes)[0]
-        params = jax.tree.map(lambda x, like: x.astype(like.dtype), noise(params), params)
+        params = jax.tree.map(lambda x, like: x.astype(like.dtype), fixed_arrays(params), params)
         # The program shows how the rates are used. At 0 the samples are the same in a release that has more rates.
         rates = jax.tree.map(np.zeros_like, hyperparameters)
         with tracing(), backends.by_definition(), self._config.noting_reads() as reads:
@@ -145,7 +145,9 @@ class UserCode:
             return found
 
         with self._config.noting_reads() as reads:
-            trace = Trace(updates, noise(small), noise([small] * 2, seed=1), np.float32(0.1), np.float32(0.25))
+            trace = Trace(
+                updates, fixed_arrays(small), fixed_arrays([small] * 2, seed=1), np.float32(0.1), np.float32(0.25)
+            )
         return Computation([trace, Values(config.default_rate)], self._values(built | reads))
 
     def schedule(self) -> Computation:

@@ -6,12 +6,10 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from gru_research.blocks.definition import REGISTRY as BLOCKS
-from gru_research.cells.definition import REGISTRY, Cell
+from gru_research.cells.definition import CELLS, Cell
 from gru_research.core import options
 from gru_research.core.errors import UserError
 from gru_research.core.fingerprints import Computation, Fingerprint
-from gru_research.recurrence.identity import cell_computation
 from gru_research.training import version_1
 from gru_research.training.computations import UserCode, configured_cell
 from gru_research.training.config import TASKS, Config
@@ -62,9 +60,6 @@ def has_code(stored: Mapping[str, Fingerprint], kind: str, now: Computation | No
         return now is None and kind not in stored
     if stored[kind].libraries == version_1.SOURCE_TEXT:
         return stored[kind].program == version_1.source_hash(cell)
-    if kind == "cell" and "model.hidden_size" not in stored[kind].settings:
-        # It was stored for the cell at its example sizes.
-        now = cell_computation(cell)
     return now.matches(stored[kind])
 
 
@@ -89,13 +84,13 @@ class Definition:
     def __init__(self, config: Config, stored: RunDirectory | None = None, traced: Traced | None = None) -> None:
         self.config, self._traced = config.check(), {} if traced is None else traced
         self.given = self.config.given()
-        self.cell, self.kind = REGISTRY.find(config.model.cell), TASKS.find(config.data.task)
+        self.cell, self.kind = CELLS.find(config.model.cell), TASKS.find(config.data.task)
         self.code: dict[str, Computation] = {}
-        if not REGISTRY.is_built_in(self.cell):
+        if not CELLS.is_built_in(self.cell):
             self._trace("cell", functools.partial(configured_cell, self.config, self.cell))
             self.cell = dataclasses.replace(self.cell, revision=self.code["cell"].program)
         code = functools.cache(lambda: UserCode(self.kind, self.config, self.cell, stored))
-        if not BLOCKS.is_built_in(BLOCKS.find(config.model.block)):
+        if config.model.has_own_block:
             self._trace("block", lambda: code().block())
         if not TASKS.is_built_in(self.kind):
             self._trace("task", lambda: code().task())

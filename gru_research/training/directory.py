@@ -12,7 +12,7 @@ import jax
 from etils import epath
 
 from gru_research.core import locks
-from gru_research.core.buckets import as_path
+from gru_research.core.cloud import as_path
 from gru_research.core.errors import UserError
 from gru_research.core.files import remove_partial_files, write_whole
 from gru_research.core.fingerprints import Fingerprint
@@ -37,7 +37,7 @@ class Identity:
 
     Attributes:
         data: The fingerprint of the data.
-        code: That of each piece of the user's code: "cell", "task", "batches", "optimiser" and "schedule".
+        code: That of each piece of the user's code: "cell", "block", "task", "batches", "optimiser" and "schedule".
         origin: That of the parameters which `train.init_from` gave.
         metric: What chooses the best parameters, and whether "min" or "max" is best.
         idle: The settings that have no effect on this run. None: it did not record them.

@@ -9,9 +9,8 @@ from typing import Any, Literal
 
 import jax
 
-from gru_research.blocks.definition import REGISTRY as BLOCKS
 from gru_research.cells.catalogue import load_cells
-from gru_research.cells.definition import REGISTRY, Cell
+from gru_research.cells.definition import CELLS, Cell
 from gru_research.core import fingerprints
 from gru_research.core.arguments import Count, Size, checked
 from gru_research.core.errors import UserError
@@ -51,10 +50,10 @@ class StoredRun:
         self.directory = RunDirectory(workdir)
         self.identity = self.directory.identity()
         self.config, code = self.identity.config, self.identity.code
-        self.cell = self._own_cell() if "cell" in code else REGISTRY.built_in[self.config.model.cell]
+        self.cell = self._own_cell() if "cell" in code else CELLS.built_in[self.config.model.cell]
         self.kind = TASKS.find(self.config.data.task) if "task" in code else TASKS.built_in[self.config.data.task]
         traced, now = UserCode(self.kind, self.config, self.cell, self.directory), dict[str, Computation]()
-        if not BLOCKS.is_built_in(BLOCKS.find(self.config.model.block)):
+        if self.config.model.has_own_block:
             now["block"] = traced.block()
         self._check("block", self.config.model.block, has_code(code, "block", now.get("block"), self.cell))
         if "task" in code:
@@ -63,7 +62,7 @@ class StoredRun:
         self.revision = tuple(each.program for each in now.values()) or None
 
     def _own_cell(self) -> Cell:
-        cell = REGISTRY.find(self.config.model.cell)
+        cell = CELLS.find(self.config.model.cell)
         now = configured_cell(self.config, cell)
         self._check("cell", cell.name, has_code(self.identity.code, "cell", now, cell))
         return dataclasses.replace(cell, revision=now.program)
@@ -145,7 +144,8 @@ class Trained:
             raise UserError(
                 f"{fixed[0]} is fixed by training. A run can be evaluated on other data, or by other search."
             )
-        config, is_own = self.run.settings({"mesh.vocab": self.task.config.mesh.vocab, **changes}), self.run.revision
+        config = self.run.settings({"mesh.vocab": self.task.config.mesh.vocab, **changes})
+        is_own = "task" in self.run.identity.code
         if not is_own:
             refuse_unread(unread_settings(config, self.task.setting_topics) & changes.keys(), [self.task.name])
         with explaining_memory("Lower data.batch_size or data.length."), config.noting_reads() as reads:
@@ -177,7 +177,14 @@ class Trained:
         """`length` pieces of text that continue `prompt`, as they are drawn. At `temperature` 0, the likeliest."""
         if temperature < 0:
             raise UserError(f"temperature must be at least 0, not {temperature}.")
-        return self.task.generate(self.model, prompt, length, temperature, seed)
+        with fingerprints.revision(self.run.revision):
+            pieces = iter(self.task.generate(self.model, prompt, length, temperature, seed))
+
+        def next_piece() -> str | None:
+            with fingerprints.revision(self.run.revision):
+                return next(pieces, None)
+
+        return iter(next_piece, None)
 
     def generate(self, prompt: str = "", length: int = 200, temperature: float = 1.0, seed: int = 0) -> str:
         """All that `stream` gives."""

@@ -3,19 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from gru_research.core import options
+from gru_research.core.arguments import Function
 from gru_research.core.errors import UserError
 from gru_research.core.noise import Rate
 from gru_research.core.registry import Registry
 from gru_research.core.settings import Needs, Settings, setting
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPTIMIZERS: Registry[Callable[..., Any]] = Registry("optimiser", "training.optimizers")
 SCHEDULES: Registry[Callable[..., Any]] = Registry("schedule", "training.optimizers")

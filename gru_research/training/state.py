@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from gru_research.models.model_def import ModelDef, Params
@@ -59,6 +60,11 @@ class TrainState(NamedTuple):
         """The inverse of `entries`."""
         (params, variables), (averaged, _) = model_def.split(entries["last"]), model_def.split(entries["averaged"])
         return cls(params, averaged, variables, entries["optimizer"], entries["carry"], **entries["counters"])
+
+
+def average_keeps(decay: Any, step: Any) -> Array:
+    """The share of the moving average that outlasts the update `step`, counted from 0."""
+    return jnp.minimum(decay, step / (step + 10))
 
 
 def table_at(path: Any, x: Any, params: Params, model_def: ModelDef) -> str | None:

@@ -51,9 +51,9 @@ class Loss:
 
 
 class ActiveRows(NamedTuple):
-    """A stretch of training that sees only some `rows` of each vocabulary. `index` tells it from the others."""
+    """A stretch of training `steps` that sees only some `rows` of each vocabulary."""
 
-    index: Any
+    steps: range
     rows: Mapping[str, Any]
 
 

@@ -100,7 +100,8 @@ class _Loop:
         self.update = first.update([run.config for run in self.runs])
         self.state = self.update.enter(_stack(list(states.values())) if self.update.packed else states[first])
         states.clear()
-        self.working_set = WorkingSet(self.model_def)
+        is_corrected = first.config.output.correct_partitions
+        self.working_set = WorkingSet(self.model_def, self.train.average_decay if is_corrected else 0.0)
         self.endings: dict[Run, Ending] = {}
         self.feed = Feed([run.task for run in self.runs], self.train.steps * self.train.accumulate)
         self._upcoming = self.feed.of_each_shape(self.step * self.train.accumulate) if compiles_ahead() else []
@@ -145,7 +146,7 @@ class _Loop:
         compiling = 0.0
         for number in range(self.step * self.train.accumulate, (self.step + 1) * self.train.accumulate):
             partition, buffer = self.feed.at(number)
-            self.state = self.working_set.enter(self.state, partition)
+            self.state = self.working_set.enter(self.state, partition, number)
             program, seconds = self.update.compile(self.state, [buffer, *self._upcoming], self.hyperparameters)
             self.state, self._upcoming = program(self.state, buffer, self.hyperparameters), []
             compiling += seconds
@@ -212,6 +213,6 @@ class _Loop:
     def _diverge(self, run: Run) -> Diverged:
         # The state has not changed since the failed batch, so that batch can be run again and looked into.
         number = int(self.update.batch_number(self._own(run)))
-        self.state = self.working_set.enter(self.state, run.task.partition_of(number))
+        self.state = self.working_set.enter(self.state, run.task.partition_of(number), number)
         culprit = diagnosis.culprit(run.task, self._own(run), number)
         return run.diverge(number // self.train.accumulate + 1, culprit, self.update)

@@ -33,7 +33,7 @@ from gru_research.training.objective import (
     training_dropout,
 )
 from gru_research.training.programs import Programs, shape_of
-from gru_research.training.state import Pending, TrainState, table_at
+from gru_research.training.state import Pending, TrainState, average_keeps, table_at
 from gru_research.training.task import Task, initial_arrays
 
 _ROW = 1024
@@ -198,7 +198,7 @@ class Update:
             optimizer = _like(optimizer, state.optimizer)
             params = optax.apply_updates(state.params, updates)
             if state.averaged:
-                keep = jnp.minimum((hyperparameters | self._off)["train.average_decay"], (step - 1) / (step + 9))
+                keep = average_keeps((hyperparameters | self._off)["train.average_decay"], state.step)
                 averaged = _like(jax.tree.map(lambda a, x: x + keep * (a - x), state.averaged, params), params)
 
         seen = sums | {"steps": 1, "clipped": clipped, "gradient_norm": norm, "learning_rate": rate(state.step)}

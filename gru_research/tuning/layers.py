@@ -14,7 +14,7 @@ from gru_research.cells.definition import Cell
 from gru_research.core.registry import DEFINITIONS
 from gru_research.recurrence import backends
 from gru_research.recurrence.identity import pinned
-from gru_research.recurrence.kernels.table import FEWEST_STEPS
+from gru_research.recurrence.kernels.table import SHORTEST_TUNED
 from gru_research.recurrence.step import Loop, Step
 from gru_research.training.config import TASKS
 from gru_research.training.feed import host_batch, training_batch
@@ -117,7 +117,7 @@ def _cell_layer(cell: Cell, rows: int, width: int) -> LayerCase:
     reverse = (False, True) if rows % 128 == 0 else (False,)
     cell = pinned(cell.sized(width, width))
     loop = _shapes(make_loop(cell, 2, rows // len(reverse), width, ["mask"]))
-    return LayerCase(cell, [loop] * len(reverse), reverse).with_steps(FEWEST_STEPS)
+    return LayerCase(cell, [loop] * len(reverse), reverse).with_steps(SHORTEST_TUNED)
 
 
 def _local_widths(cell: Cell) -> list[int]:
@@ -135,7 +135,7 @@ def _fused_layer(request: Request, cell: Cell, attention: Any, rows: int, width:
     """A layer, or a decoder with `attention` in that place. It stands for sizes down to the next measured one."""
     if attention:
         step, loop = make_decoder(cell, attention, "additive", 2, rows, width, _SOURCE_LENGTH, dropout=0)
-        layer = LayerCase(step, [_shapes(loop)], (False,)).with_steps(FEWEST_STEPS)
+        layer = LayerCase(step, [_shapes(loop)], (False,)).with_steps(SHORTEST_TUNED)
     else:
         layer = _cell_layer(cell, rows, width)
     return layer._replace(

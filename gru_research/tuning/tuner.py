@@ -57,11 +57,11 @@ def _scope(backend: str, layer: LayerCase) -> Scope:
 
 def _preference(case: Case) -> tuple[bool, int]:
     """Of layers that differ only in length the shortest stands for all, unless it is too short for a kernel."""
-    return case.scope.least_steps < table.FEWEST_STEPS, case.scope.least_steps
+    return case.scope.least_steps < table.SHORTEST_TUNED, case.scope.least_steps
 
 
 def _survey(request: Request) -> Callable[[], Survey]:
-    runtime.prepare()
+    runtime.prepare_process()
     device, cases, obstacles = current_device(), dict[Any, Case](), dict[str, None]()
     for number, make in enumerate(layers_of(request)):
         layer = make()
@@ -87,7 +87,7 @@ def survey(request: Request) -> Survey:
 
 def _prepare(request: Request, candidates: int, job: tuple[Case, Sequence[Any] | None]) -> Callable[[], Any]:
     """With tilings, their trial. Without, the timing of the candidates."""
-    runtime.prepare()
+    runtime.prepare_process()
     case, tilings = job
     layer = layers_of(request)[case.number]().with_steps(case.scope.least_steps)
     kernel = backends.KERNELS[case.scope.backend].kernel(layer.step, layer.loops)

@@ -14,7 +14,7 @@ from etils.epath import backend
 
 from gru_research import UserError
 from gru_research.core import locks
-from gru_research.core.buckets import as_path
+from gru_research.core.cloud import as_path
 from gru_research.core.files import remove_partial_files, write_whole
 from gru_research.core.locks import locked
 

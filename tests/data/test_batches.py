@@ -101,7 +101,9 @@ def test_partitions_map_every_pair_once_and_resume(size, joint, group, random_pa
     sizes = (200, 200) if joint else (200, 300)
 
     def make():
-        return Partitions(Batches(pairs, DataConfig(batch_size=8), 0), size, *sizes, joint, group)
+        return Partitions(
+            Batches(pairs, DataConfig(batch_size=8), 0), size, sizes[joint:], group=group, keep_head=joint != group
+        )
 
     partitions, rows, firsts = make(), {}, []
     for epoch in 0, 1, 10**6:
@@ -113,43 +115,46 @@ def test_partitions_map_every_pair_once_and_resume(size, joint, group, random_pa
                 assert ids.dtype == np.int32 and len(ids) == min(size, words) and ids[-1] < words
                 assert (np.diff(ids) > 0).all() and ids[:4].tolist() == [0, 1, 2, 3]
             assert not joint or np.array_equal(*both)
-            assert rows.setdefault(partition.index, np.concatenate(both).tolist()) == np.concatenate(both).tolist()
+            assert step in partition.steps
+            assert rows.setdefault(partition.steps, np.concatenate(both).tolist()) == np.concatenate(both).tolist()
             restored.append({"source": both[0][batch["source"]], "target": both[1][batch["target"]]})
         assert contents(restored) == listed(pairs)
         assert epoch or len(rows) == partitions.count
         firsts.append(contents(restored[:2]))
         resumed, again = make().at(step)
-        assert resumed.index == partition.index
+        assert resumed.steps == partition.steps
         np.testing.assert_array_equal(again["target"], batch["target"])
     assert firsts[0] != firsts[1] or firsts[0] != firsts[2]
 
 
-def test_partitions_close_only_when_full(random_pairs):
+@pytest.mark.parametrize("head", [4, 50])
+def test_partitions_close_only_when_full_and_may_keep_the_frequent_words(random_pairs, head):
     batches = Batches(random_pairs(400), DataConfig(batch_size=4), 0)
-    count, source, target = 1, {0, 1, 2, 3}, {0, 1, 2, 3}
+    count, source, target = 1, set(range(4)), set(range(head))
     for batch in map(batches.at, range(batches.steps_per_epoch)):
         if max(len(source.union(batch["source"].flat)), len(target.union(batch["target"].flat))) > 100:
-            count, source, target = count + 1, {0, 1, 2, 3}, {0, 1, 2, 3}
+            count, source, target = count + 1, set(range(4)), set(range(head))
         source.update(batch["source"].flat)
         target.update(batch["target"].flat)
-    assert Partitions(batches, 100, 200, 200, joint=False, group=False).count == count
+    partitions = Partitions(batches, 100, [200, 200], group=False, keep_head=head > 4)
+    assert partitions.count == count
+    assert all(partitions.at(step)[0].target_rows[head - 1] == head - 1 for step in range(batches.steps_per_epoch))
     with pytest.raises(UserError, match="one training pair alone"):
-        Partitions(batches, 8, 200, 200, joint=False, group=False)
+        Partitions(batches, 8, [200, 200], group=False, keep_head=True)
 
 
 def test_grouping_finds_topics(files):
     rng = np.random.default_rng(0)
     lines = [" ".join(f"w{topic}x{word}" for word in rng.integers(20, size=5)) for topic in rng.integers(20, size=1000)]
     batches = Batches(load_corpus(files(lines, lines)).train, DataConfig(batch_size=8), 0)
-    partitions = Partitions(batches, 100, 404, 404, joint=False, group=True)
+    partitions = Partitions(batches, 100, [404, 404], group=True, keep_head=False)
     assert 2 * partitions.count < partitions.count_ungrouped
 
 
 @pytest.mark.parametrize(("joint", "group"), [(False, False), (False, True), (True, False)])
 def test_each_word_comes_with_its_share_of_the_epochs_steps(joint, group, random_pairs):
-    partitions = Partitions(
-        Batches(random_pairs(150, longest=8), DataConfig(batch_size=4), 0), 60, 200, 200, joint, group
-    )
+    batches = Batches(random_pairs(150, longest=8), DataConfig(batch_size=4), 0)
+    partitions = Partitions(batches, 60, [200, 200][joint:], group=group, keep_head=not group)
     for epoch in 0, 3:
         steps = range(epoch * partitions.steps_per_epoch, (epoch + 1) * partitions.steps_per_epoch)
         seen = [partitions.at(step)[0] for step in steps]

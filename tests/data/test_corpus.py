@@ -153,7 +153,7 @@ def test_generated_corpus():
     assert len({*source, *corpus.valid.source, *corpus.test.source}) == 20_800
     assert len({*target, *corpus.valid.target, *corpus.test.target}) == 20_800
     assert np.quantile(corpus.train.target.lengths, 0.9) < 15
-    assert [grammar.number(n) for n in (2, 12, 20, 42)] == [
+    assert [grammar.numeral(n) for n in (2, 12, 20, 42)] == [
         ("两", "two"),
         ("十二", "twelve"),
         ("二十", "twenty"),

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from gru_research import Dropout
 from gru_research.core.mesh import MeshConfig, Shards, on_each_device
-from gru_research.outputs import blocks
+from gru_research.outputs import blockwise
 from gru_research.outputs.config import OutputConfig
 from gru_research.outputs.hierarchical import huffman
 from gru_research.outputs.layer import Shortlist, Tokens
@@ -59,8 +59,8 @@ def test_blocks_tiles_and_shards_equal_the_plain_smoothed_loss(block, tile, coun
         return 2 * (WEIGHTS * optax.softmax_cross_entropy(hidden @ table.T + bias[None], labels)).sum()
 
     def ours(table, bias, hidden):
-        plan = blocks.Blocking(WORDS, block, tile or len(table), shards, np.dtype("float32"))
-        return 2 * blocks.cross_entropy(plan, table, bias, TOKENS._replace(hidden=hidden), blocks.Smoothing(0.1))
+        plan = blockwise.Blocking(WORDS, block, tile or len(table), shards, np.dtype("float32"))
+        return 2 * blockwise.cross_entropy(plan, table, bias, TOKENS._replace(hidden=hidden), blockwise.Smoothing(0.1))
 
     specs = (P("vocab"), P("vocab"), P())
     program = on_each_device(jax.value_and_grad(ours, (0, 1, 2)), MeshConfig(vocab=count).build(), specs, (P(), specs))

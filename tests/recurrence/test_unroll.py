@@ -7,7 +7,7 @@ import pytest
 from gru_research import Dropout, UserError, find_cell, init_cell, record_backends, unroll
 from gru_research.cells.parameters import sized_for
 from gru_research.recurrence import backends
-from gru_research.recurrence.preparation import prepare
+from gru_research.recurrence.preparation import prepare_loop
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(4, 7, 3)).astype(np.float32)
@@ -80,13 +80,15 @@ def test_both_directions_in_one_scan_equal_two_scans():
     cell, mask = sized_for(find_cell("gru"), params_of("gru")), RNG.random((7, 4)) < 0.7
 
     def run(both, params):
-        loops = [prepare(cell, params, k * X.swapaxes(0, 1), mask, None, None, Dropout(), "float32") for k in (1, 2)]
+        loops = [
+            prepare_loop(cell, params, k * X.swapaxes(0, 1), mask, None, None, Dropout(), "float32") for k in (1, 2)
+        ]
         return sum((k + 1) * jnp.sin(x).sum() for k, x in enumerate(jax.tree.leaves(both(loops))))
 
     together, apart = (
         jax.jit(jax.value_and_grad(lambda p, both=both: run(both, p)))(params_of("gru"))
         for both in (
-            lambda loops: backends.side_by_side(cell, loops, [False, True], False),
+            lambda loops: backends.in_one_scan(cell, loops, [False, True], False),
             lambda loops: backends.run(cell, loops, [False, True], "reference"),
         )
     )

@@ -108,7 +108,7 @@ def test_jobs_hold_only_points_that_can_share_a_program(tiny, tmp_path):
     assert [len(job) for job in jobs.make_jobs(points)] == [6, 6]
     assert [len(job) for job in jobs.make_jobs(points, workers=4)] == [3] * 4
     assert [len(job) for job in jobs.make_jobs(points, pack=5)] == [3] * 4
-    assert jobs.decode(jobs.encode(points)) == points
+    assert jobs.job_from_json(jobs.job_to_json(points)) == points
 
 
 @pytest.mark.parametrize(

@@ -71,3 +71,23 @@ def test_a_disk_that_refuses_a_checkpoint_gives_a_message_and_loses_nothing(unbr
     )
     assert done.returncode == 1 and "Cannot save a checkpoint" in done.stderr and "Traceback" not in done.stderr
     assert_resumes_to(unbroken, tmp_path)
+
+
+OPTIMISED = """
+import json, sys
+from gru_research import Config, prepare_process, train
+prepare_process()
+config = Config().override(json.loads(sys.argv[1]))
+for workdir, steps in (("unbroken", 20), ("resumed", 7), ("resumed", 20)):
+    train(config.override({"train.steps": steps}), workdir)
+"""
+
+
+def test_resuming_is_exact_with_all_of_xlas_optimisations_on(tmp_path):
+    """The rest of the suite turns most of them off, and users do not."""
+    for_speed = ("JAX_DISABLE_MOST_OPTIMIZATIONS", "JAX_NUM_CPU_DEVICES", "XLA_FLAGS")
+    environment = {name: value for name, value in os.environ.items() if name not in for_speed}
+    settings = SETTINGS | {"data.task": "adding", "model.cell": "lstm", "model.hidden_size": 64, "data.length": 20}
+    subprocess.run([sys.executable, "-c", OPTIMISED, json.dumps(settings)], cwd=tmp_path, env=environment, check=True)
+    unbroken, resumed = ((tmp_path / name / "metrics.jsonl").read_text() for name in ("unbroken", "resumed"))
+    assert resumed == unbroken and "valid_loss" in unbroken

@@ -18,7 +18,7 @@ def test_every_step_gets_its_own_batch_and_partition(toy, task_of, changes, firs
     source, shapes, pick = Feed([task], 150), set(), jax.jit(Buffer.at)
     for step in range(first, 150):
         (partition, buffer), wanted_partition, wanted = source.at(step), plain.partition_of(step), plain.batch(step)
-        assert (partition and partition.index) == (wanted_partition and wanted_partition.index)
+        assert (partition and partition.steps) == (wanted_partition and wanted_partition.steps)
         for name, x in jax.device_get(pick(buffer, step)).items():
             np.testing.assert_array_equal(x, np.pad(wanted[name], ((0, len(x) - len(wanted[name])), (0, 0))))
         shapes.add(shape_of(buffer))

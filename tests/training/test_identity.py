@@ -183,3 +183,24 @@ def test_a_users_cell_runs_on_a_mesh_and_in_float64():
         double = gr.unroll(cell, jax.tree.map(lambda p: np.asarray(p, np.float64), params), x).outputs
     np.testing.assert_allclose(sharded, wanted, rtol=1e-5)
     np.testing.assert_allclose(double, wanted, rtol=1e-5)
+
+
+def test_a_loaded_run_reuses_no_program_of_its_blocks_earlier_form(toy, toy_settings, tmp_path):
+    now = {"gain": 1.0}
+
+    @gr.block(stream=False)
+    def gained(b, x):
+        return now["gain"] * b.dense("out", x)
+
+    settings = {"model.block": gained, "train.steps": 0}
+    text = {"data.train_file": toy_settings["data.train_source"], "data.tokenizer": "space", "data.batch_size": 2}
+    small = {"model.hidden_size": 8, "model.embedding_size": 8, "data.holdout": 0, "model.uniform_init": 1.0}
+    no_sets = {f"data.{split}_{side}": "" for split in ("valid", "test") for side in ("source", "target")}
+    translator = toy(**settings, **no_sets, **small, **{"model.attention": "none", "decode.dictionary": False})
+    scores, texts = set(), set()
+    for now["gain"] in (1.0, -3.0):
+        gr.train(translator, workdir := tmp_path / f"translator{now['gain']}")
+        scores.add(gr.load(workdir).n_best(["s1 s2"], 1)[0][0].score)
+        gr.train(gr.preset("language_model").override(settings | text | small), workdir := tmp_path / str(now["gain"]))
+        texts.add(gr.load(workdir).generate("s1", 12, temperature=0))
+    assert len(scores) == len(texts) == 2

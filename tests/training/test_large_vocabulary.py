@@ -25,10 +25,15 @@ def losses(workdir):
 
 
 def test_partitions_leave_other_rows_alone_and_resume_on_any_mesh(toy, tmp_path):
-    moved = []
+    moved, tables = [], []
 
     def watch(run, row, state):
         moved.append((run.task.partition_of(row["step"] - 1).rows["target"], np.array(state.params["output/table"])))
+        tables.append(np.array(state.params["output/table"]))
+        if run.task.partition_of(row["step"] - 1).steps.stop == row["step"]:
+            # Absent rows are averaged too, as under the exact softmax. See the test of averaging for the weights.
+            wanted = np.average(tables, axis=0, weights=[math.comb(step + 9, 9) for step in range(len(tables))])
+            np.testing.assert_allclose(state.averaged["output/table"], wanted, atol=1e-5)
 
     config = toy(**PARTITIONED, **{"train.log_every": 1})
     results = train(config, tmp_path / "whole", watch)
@@ -40,7 +45,8 @@ def test_partitions_leave_other_rows_alone_and_resume_on_any_mesh(toy, tmp_path)
     train(config.override({"train.steps": 13}), tmp_path / "parts")
     if jax.default_backend() == "cpu":
         assert losses(tmp_path / "parts") == losses(tmp_path / "whole")[:13]
-    train(config.override({"mesh.vocab": min(3, jax.device_count())}), tmp_path / "parts")
+    resumed = train(config.override({"mesh.vocab": min(3, jax.device_count())}), tmp_path / "parts")
+    assert resumed["valid_loss"] == pytest.approx(results["valid_loss"], rel=1e-3)
     np.testing.assert_allclose(losses(tmp_path / "parts"), losses(tmp_path / "whole"), rtol=1e-3)
 
 

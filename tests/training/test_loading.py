@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gru_research import UserError, load, load_cells, train
-from gru_research.cells.definition import REGISTRY
+from gru_research.cells.definition import CELLS
 from gru_research.core.symbols import UNK
 from gru_research.models import search
 
@@ -109,7 +109,7 @@ def test_a_run_with_a_users_cell_opens_only_with_that_cell(toy, tmp_path):
     load_cells(cells)
     no_sets = {f"data.{split}_{side}": "" for split in ("valid", "test") for side in ("source", "target")}
     train(toy(**{"model.cell": "own", "train.steps": 0}, **no_sets), tmp_path / "run")
-    del REGISTRY["own"]
+    del CELLS["own"]
     with pytest.raises(UserError, match="--cells"):
         load(tmp_path / "run")
     assert load(tmp_path / "run", cells=cells).translate([""]) == [""]

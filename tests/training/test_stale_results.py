@@ -11,7 +11,7 @@ import pytest
 import gru_research as gr
 from gru_research.cli.main import main
 from gru_research.reports import records
-from gru_research.sweeps.plan import describe, plan
+from gru_research.sweeps.plan import as_assignments, plan
 from gru_research.training.directory import RunDirectory
 
 TINY = {"data.length": 5, "model.hidden_size": 8, "train.steps": 20, "train.log_every": 5, "train.valid_every": 10}
@@ -30,7 +30,7 @@ def scores(results):
 def groups(workdir):
     runs = records.read_records(workdir)
     found = records.grouped(runs, [key for key in records.swept_keys(runs) if key != "seed"])
-    return {describe(group.settings) or "all runs": group.finished for group in found}
+    return {as_assignments(group.settings) or "all runs": group.finished for group in found}
 
 
 def test_another_beam_size_scores_the_run_again(toy, tmp_path):

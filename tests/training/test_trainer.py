@@ -179,20 +179,18 @@ def test_a_run_moves_between_meshes_and_equals_one_device(toy, unbroken, tmp_pat
         np.testing.assert_allclose(got, wanted, rtol=1e-3)
 
 
-@pytest.mark.parametrize("decay", [0.999, 0.0])
-def test_best_last_and_averaged_parameters_are_kept(toy, tmp_path, decay):
+# Early on it is the polynomial-decay average of Shamir and Zhang 2013, in which step t weighs (t + 9) choose 9.
+@pytest.mark.parametrize(("decay", "weights"), [(0.999, [1, 10, 55]), (0.05, [1, 19, 380]), (0.0, [0, 0, 1])])
+def test_best_last_and_averaged_parameters_are_kept(toy, tmp_path, decay, weights):
     seen = []
     config = toy(**{"train.log_every": 1, "train.valid_every": 1, "train.average_decay": decay})
     for steps in (2, 3):
         config.train.steps = steps
         results = train(config, tmp_path, lambda run, row, state: seen.append(jax.tree.map(np.array, state.entries())))
-    name, average = "decoder/readout/matrix", 0
-    for step, copies in enumerate(seen):
-        keep = min(decay, step / (step + 10))
-        average = keep * average + (1 - keep) * copies["last"][name]
+    name = "decoder/readout/matrix"
     wanted = {
         "last": seen[-1]["last"][name],
-        "averaged": average,
+        "averaged": np.average([copies["last"][name] for copies in seen], axis=0, weights=weights),
         "best": seen[results["best_step"] - 1]["averaged"][name],
     }
     for which, array in wanted.items():

@@ -118,14 +118,14 @@ def test_tuning_a_config_makes_auto_take_the_kernel_and_is_not_repeated(tune, mo
 
 
 def test_the_cells_of_a_users_file_are_tuned_at_the_standard_sizes(tune, tmp_path, monkeypatch):
-    from gru_research.cells.definition import REGISTRY
+    from gru_research.cells.definition import CELLS
 
     file = tmp_path / "mine.py"
     file.write_text("import gru_research as gr\n@gr.cell\ndef tuned_leak(g, h): return 0.5 * h + g.input('x')[0]\n")
     try:
         status, printed, _ = tune(f"--cells={file}", "--dry_run", "--rows=64", "--widths=64")
     finally:
-        REGISTRY.pop("tuned_leak", None)
+        CELLS.pop("tuned_leak", None)
     assert status == 0 and printed.count("local, tuned_leak, 64 rows") == 4 and "gru" not in printed
 
 

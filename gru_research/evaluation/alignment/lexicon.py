@@ -9,7 +9,7 @@ from gru_research.evaluation.terms import scale_terms, sentence_frequency
 
 MIN_TOGETHER = 3  # With fewer, a wrong bead would vouch for itself.
 MIN_ASSOCIATION = 8.0  # In nats.
-PRODUCTS = 2e7  # Beads are sampled so that counting pairs of stems takes about this many steps.
+COUNTING_BUDGET = 2e7  # Beads are sampled so that counting pairs of stems takes about this many steps.
 
 
 def correspondences(bags: Bags, links: np.ndarray) -> sparse.csr_array:
@@ -20,7 +20,7 @@ def correspondences(bags: Bags, links: np.ndarray) -> sparse.csr_array:
     """
     source = joined(bags.source_stems, links[:, 0], links[:, 1]).sign()
     target = joined(bags.target_stems, links[:, 2], links[:, 3]).sign()
-    step = int(np.diff(source.indptr).astype(float) @ np.diff(target.indptr) // PRODUCTS) + 1
+    step = int(np.diff(source.indptr).astype(float) @ np.diff(target.indptr) // COUNTING_BUDGET) + 1
     source, target = source[::step], target[::step]
     ours, theirs, n = sentence_frequency(source), sentence_frequency(target), source.shape[0]
     together = (scale_terms(source, ours >= MIN_TOGETHER).T @ scale_terms(target, theirs >= MIN_TOGETHER)).tocoo()

@@ -8,7 +8,7 @@ from gru_research.evaluation.alignment.bags import Bags, cosine_vectors
 from gru_research.evaluation.alignment.beads import Scorer, pair_links, pair_scores
 
 FEWEST_NEIGHBOURS, MOST_NEIGHBOURS, CANDIDATES = 5, 20, 60_000
-PRODUCTS = 4e8
+MATCHING_BUDGET = 4e8
 BATCH_CELLS = 4_000_000
 LOOKS, SETTLINGS = 3, 4
 USUAL_RIVAL = 2.0  # A runner-up earns this much by being the best of many, which the threshold already allows for.
@@ -79,7 +79,7 @@ def _neighbours(bags: Bags, rows: np.ndarray, columns: np.ndarray) -> tuple[np.n
     """The pairs in which either sentence is among the nearest to the other, and their cosines."""
     if not len(rows) or not len(columns):
         return np.empty((0, 2), int), np.empty(0)
-    source, target = cosine_vectors(bags.source[rows], bags.target[columns], PRODUCTS)
+    source, target = cosine_vectors(bags.source[rows], bags.target[columns], MATCHING_BUDGET)
     forward, backward = _nearest(source, target), _nearest(target, source)
     cosines = forward.maximum(backward.T).tocoo()
     return np.stack([rows[cosines.row], columns[cosines.col]], axis=1), cosines.data

@@ -30,7 +30,7 @@ def arguments(plan: LaunchPlan, arrays: Mapping[str, Array]) -> tuple[Arrays, di
     return inputs, {name: ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
 
 
-class Attention:
+class RowAttention:
     """A block's share of the rows of one work item."""
 
     def __init__(self, item: BlockItem) -> None:

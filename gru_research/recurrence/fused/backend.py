@@ -7,7 +7,7 @@ from typing import Any
 
 from gru_research.recurrence.fused import driver
 from gru_research.recurrence.fused.kernel import FusedKernel, padded_size
-from gru_research.recurrence.fused.plan import Limits, Tiling, borrowed, choose, fit, plans
+from gru_research.recurrence.fused.plan import Limits, Tiling, borrowed, choose_plan, fit, plans
 from gru_research.recurrence.kernels import layer, requirements, table
 from gru_research.recurrence.kernels.cache import CachedLauncher
 from gru_research.recurrence.kernels.passes import KernelPass, derive
@@ -95,7 +95,7 @@ def _packaged(step: Step, loops: Sequence[Loop], limits: Limits) -> table.Entry 
     size = padded_size(loops)
     entry = table.find(table.packaged(), "fused", signature(step, loops), size)
     for each, tiling in zip(_both_ways(step, loops), entry.tilings, strict=True) if entry else ():
-        there = choose(each, size, H100, Tiling(*tiling))
+        there = choose_plan(each, size, H100, Tiling(*tiling))
         here = fit(each, size, there.tiling, limits)
         if not here or here.rounds > there.rounds:
             return None

@@ -47,7 +47,7 @@ class GridBarriers:
 
     def __init__(self, item: BlockItem) -> None:
         self.item, self.device, self.outputs = item, item.device, item.outputs
-        self.products, self.attention = Products(item), attention.Attention(item)
+        self.products, self.attention = Products(item), attention.RowAttention(item)
         self.valid = item.read_valid()
         self.products.load()
 

@@ -9,7 +9,7 @@ from jax import Array
 from gru_research.recurrence.fused import attention
 from gru_research.recurrence.fused.barriers import GridBarriers, producer
 from gru_research.recurrence.fused.device import ROWS, HopperDevice
-from gru_research.recurrence.fused.plan import LANE, LaunchPlan, Limits, Tiling, choose
+from gru_research.recurrence.fused.plan import LANE, LaunchPlan, Limits, Tiling, choose_plan
 from gru_research.recurrence.fused.streams import Streams
 from gru_research.recurrence.fused.work import BlockItem
 from gru_research.recurrence.kernels.device import Index, Launcher, Refs, Tile
@@ -39,7 +39,7 @@ class FusedKernel(NamedTuple):
     def launch(
         self, kernel_pass: KernelPass, size: PaddedSize, reverse: Sequence[bool], arrays: Mapping[str, Array]
     ) -> dict[str, Array]:
-        plan = choose(kernel_pass, size, self.limits, self.backward if kernel_pass.backward else self.forward)
+        plan = choose_plan(kernel_pass, size, self.limits, self.backward if kernel_pass.backward else self.forward)
         inputs = tile_inputs(kernel_pass, arrays, plan.tiling.units)
         # Blocks exchange operands through global memory, so even inference writes them.
         outputs = tile_outputs(kernel_pass, size, with_operands=True)

@@ -15,7 +15,7 @@ from jaxlib.mlir.dialects import gpu, llvm
 from gru_research.recurrence.fused.device import ROWS, Grid
 from gru_research.recurrence.kernels.device import Body, Index, Ref, Refs, Scratch, SharedBuffer, Tile
 from gru_research.recurrence.kernels.memory import POSITIONS
-from gru_research.recurrence.kernels.mosaic import THREADS, MosaicDevice, assembly, call, plgpu, swizzled
+from gru_research.recurrence.kernels.mosaic import THREADS, MosaicDevice, assembly, call_kernel, plgpu, swizzled
 
 # `plgpu.semaphore_wait` with a bound. A poll takes some hundreds of nanoseconds, so a block whose peers never start
 # fails the launch after about a minute. It counts polls, not time, so that being preempted does not count. One thread
@@ -198,4 +198,6 @@ def launch(
     if grid.cluster > 1:
         axes |= {"cluster": (grid.cluster,), "cluster_names": ("fused_rank",)}
         scratch = {**scratch, "shares": SharedBuffer((2,), jnp.int32)}
-    return call("fused_recurrence", block, inputs, outputs, scratch, num_threads=2, thread_name="fused_role", **axes)
+    return call_kernel(
+        "fused_recurrence", block, inputs, outputs, scratch, num_threads=2, thread_name="fused_role", **axes
+    )

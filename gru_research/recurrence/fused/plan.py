@@ -155,10 +155,10 @@ def plans(kernel_pass: KernelPass, size: PaddedSize, limits: Limits) -> list[Lau
 
 def borrowed(kernel_pass: KernelPass, size: PaddedSize, limits: Limits, tuned: Tiling) -> Tiling:
     """A tiling that was tuned for another step with the same products, unless this one is too heavy for it."""
-    plan, guess = choose(kernel_pass, size, limits, tuned), choose(kernel_pass, size, limits, None)
+    plan, guess = choose_plan(kernel_pass, size, limits, tuned), choose_plan(kernel_pass, size, limits, None)
     return (guess if plan.overloaded and not guess.overloaded else plan).tiling
 
 
-def choose(kernel_pass: KernelPass, size: PaddedSize, limits: Limits, preferred: Tiling | None) -> LaunchPlan:
+def choose_plan(kernel_pass: KernelPass, size: PaddedSize, limits: Limits, preferred: Tiling | None) -> LaunchPlan:
     """The plan with the preferred tiling if that fits, or else the best guess."""
     return (preferred and fit(kernel_pass, size, preferred, limits)) or plans(kernel_pass, size, limits)[0]

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gru_research.recurrence.kernels.program import ATTEND, PRODUCT, Program, TileName, ancestors, schedule
-from gru_research.recurrence.kernels.tracing import FlatTrace, exchange, trace
+from gru_research.recurrence.kernels.program import ATTEND, PRODUCT, Program, TileName, ancestors, in_stages
+from gru_research.recurrence.kernels.tracing import FlatTrace, exchange, trace_flat
 from gru_research.recurrence.ops import Ops
 from gru_research.recurrence.scores import score_terms
 from gru_research.recurrence.step import Loop, Step, biased, take_step
@@ -105,7 +105,7 @@ def trace_both_ways(step: Step, loop: Loop) -> tuple[FlatTrace, Any]:
     results = jax.eval_shape(forward, controls, varied)
     cotangents = {f"d_{name}": _float32(x.shape) for name, x in (results | vectors).items()}
     sums = [f"d_{name}" for name in named("vector", learned)]
-    return trace(both_ways, controls | varied | cotangents, loop.shape, sums), forward.outputs
+    return trace_flat(both_ways, controls | varied | cotangents, loop.shape, sums), forward.outputs
 
 
 def _float32(shape: tuple[int, ...]) -> Any:
@@ -121,9 +121,9 @@ def score_programs(additive: bool) -> tuple[Program, Program]:
         return {"term": term, "d_query": pull_back(given["d_term"])[0]}
 
     shapes = dict.fromkeys(("keys", "query", "score_vector", "d_term"), _float32((1, 1)))
-    inputs, instructions, outputs = trace(both_ways, shapes, (1, 1))
+    inputs, instructions, outputs = trace_flat(both_ways, shapes, (1, 1))
     term, d_query = (
-        schedule(ancestors(instructions, [outputs[tile]]), inputs, {tile: outputs[tile]})
+        in_stages(ancestors(instructions, [outputs[tile]]), inputs, {tile: outputs[tile]})
         for tile in (TileName("term"), TileName("d_query"))
     )
     return term, d_query

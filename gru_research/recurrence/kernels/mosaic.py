@@ -61,7 +61,7 @@ def _allocation(item: SharedBuffer | Mbarriers) -> Any:
     return plgpu.SMEM(item.shape, item.dtype, transforms=swizzled(item.swizzle, item.dtype) if item.swizzle else ())
 
 
-def call(
+def call_kernel(
     name: str,
     body: Callable[[Refs, Refs, Refs], None],
     inputs: Mapping[str, Array],

@@ -21,14 +21,14 @@ from gru_research.recurrence.kernels.program import (
     Tiles,
     ancestors,
     hoistable,
-    schedule,
+    in_stages,
 )
 from gru_research.recurrence.kernels.tracing import FlatTrace, Unsupported
 from gru_research.recurrence.step import Loop, Step
 
-Kind = Literal["inference", "forward", "backward"]
+PassKind = Literal["inference", "forward", "backward"]
 # The number of the value that each tile holds.
-Values = Mapping[TileName, int]
+ValueNumbers = Mapping[TileName, int]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class KernelPass:
         score: With attention, each unit's `term` of a score; going back, its `d_query`.
     """
 
-    kind: Kind
+    kind: PassKind
     program: Program
     ahead: Program
     carried: tuple[TileName, ...]
@@ -156,7 +156,7 @@ class _Half(NamedTuple):
     """The forward or the backward half of a trace: the `outputs` and `exchanges` that a pass must compute."""
 
     traced: FlatTrace
-    outputs: Values
+    outputs: ValueNumbers
     exchanges: list[Instruction]
     score: Program | None
 
@@ -175,7 +175,7 @@ def _half(traced: FlatTrace, backward: bool, score: Program | None) -> _Half:
     return _Half(traced, outputs, exchanges, score)
 
 
-def _numbers(values: Values, prefix: str) -> set[int]:
+def _numbers(values: ValueNumbers, prefix: str) -> set[int]:
     return {number for name, number in values.items() if name.array.startswith(prefix)}
 
 
@@ -223,16 +223,16 @@ def _worth_saving(there: _Half, back: _Half) -> set[int]:
     return saved
 
 
-def _build(kind: Kind, half: _Half, inputs: Values, known: set[int], types: Mapping[str, Any]) -> KernelPass:
+def _build(kind: PassKind, half: _Half, inputs: ValueNumbers, known: set[int], types: Mapping[str, Any]) -> KernelPass:
     """The pass that computes `half` from `inputs`, among which are the `known` results of instructions."""
-    whole = schedule(half.instructions(known), inputs, half.outputs)
+    whole = in_stages(half.instructions(known), inputs, half.outputs)
     carried = tuple(name for name in half.outputs if name.array not in types)
     written = {name: types[name.array] for name in half.outputs if name.array in types}
     streamed = {name: types[name.array] for name in whole.inputs if name.array in types}
     fixed = tuple(name for name in whole.inputs if name not in carried and name not in streamed)
 
     hoisted = {TileName("ahead", number): number for number in sorted(hoistable(whole, streamed, fixed))}
-    program = schedule(half.instructions(known | {*hoisted.values()}), {**inputs, **hoisted}, half.outputs)
+    program = in_stages(half.instructions(known | {*hoisted.values()}), {**inputs, **hoisted}, half.outputs)
     needed = {name: number for name, number in hoisted.items() if name in program.inputs}
-    ahead = schedule(ancestors(half.traced.instructions, needed.values(), known), inputs, needed)
+    ahead = in_stages(ancestors(half.traced.instructions, needed.values(), known), inputs, needed)
     return KernelPass(kind, program, ahead, carried, fixed, streamed, written, half.score)

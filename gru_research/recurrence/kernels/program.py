@@ -113,7 +113,7 @@ def ancestors(
     return found[::-1]
 
 
-def schedule(
+def in_stages(
     instructions: Sequence[Instruction], inputs: Mapping[TileName, int], outputs: Mapping[TileName, int]
 ) -> Program:
     """Exchanges that do not depend on each other share a barrier. Nothing that it does not need delays it."""

@@ -18,7 +18,7 @@ from gru_research.recurrence.step import Loop, Step
 _log = logging.getLogger(__name__)
 _PACKAGED = Path(__file__).with_name("tuning.json")
 # On shorter sequences a kernel's fixed costs weigh most, and `tune` tries them only if a config has no others.
-FEWEST_STEPS = 8
+SHORTEST_TUNED = 8
 SLOWER = "it was no faster than the scan"
 
 
@@ -60,7 +60,9 @@ class Entry(NamedTuple):
         _, _, (fewest, most), (narrowest, widest), least_steps = self.scope
         rows = size.instances * size.rows
         if self.fault == SLOWER:
-            return (rows, size.width) == (most, widest) and (least_steps >= FEWEST_STEPS or size.steps < FEWEST_STEPS)
+            return (rows, size.width) == (most, widest) and (
+                least_steps >= SHORTEST_TUNED or size.steps < SHORTEST_TUNED
+            )
         inside = fewest <= rows <= most and narrowest <= size.width <= widest
         return inside and (size.steps >= least_steps or bool(self.fault))
 
@@ -127,4 +129,4 @@ def untuned(backend: str, step: Step, loop: Loop, device: Any, entry: Entry | No
     if entry:
         return Obstacle(f"`tune` turned down the {backend} kernel for {where}: {entry.fault}")
     remedy = "Run `gru-research tune` once, with the --config and --cells that you train with."
-    return Obstacle(f"the {backend} kernel is not tuned for {where}", remedy if steps >= FEWEST_STEPS else "")
+    return Obstacle(f"the {backend} kernel is not tuned for {where}", remedy if steps >= SHORTEST_TUNED else "")

@@ -180,7 +180,7 @@ class _Flattener:
         return [tuple(itertools.islice(remaining, self.gates(x.aval.shape))) for x in equation.outvars]
 
 
-def trace(
+def trace_flat(
     function: Callable[[dict[str, Array]], dict[str, Array]],
     arguments: Mapping[str, Any],
     shape: tuple[int, int],

@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu
 
 from gru_research.recurrence.kernels.device import Body, Ref, Refs, Scratch, Tile
-from gru_research.recurrence.kernels.mosaic import THREADS, MosaicDevice, assembly, call, plgpu
+from gru_research.recurrence.kernels.mosaic import THREADS, MosaicDevice, assembly, call_kernel, plgpu
 from gru_research.recurrence.local.device import ROWS, UNITS, Grid
 
 
@@ -75,4 +75,4 @@ def launch(
 
     blocks = {"grid": (grid.blocks, grid.items), "grid_names": ("local_block", "local_item")}
     warpgroups = {"num_threads": grid.warpgroups, "thread_name": "local_warpgroup"}
-    return call("local_recurrence", warpgroup, inputs, outputs, scratch, **blocks, **warpgroups)
+    return call_kernel("local_recurrence", warpgroup, inputs, outputs, scratch, **blocks, **warpgroups)
