@@ -1,4 +1,4 @@
-"""How low does Penn Treebank perplexity go within 6M parameters and 20 epochs? The aim is at most 82.
+"""How low does Penn Treebank perplexity go within 6M parameters and 20 epochs?
 
 Command:  GRU_RESEARCH_DATA=DATA gru-research train --config=experiments/ptb_6m.py --workdir=DIR
 Hardware: one CPU core (AMD EPYC)

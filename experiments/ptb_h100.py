@@ -1,9 +1,9 @@
-"""How low does Penn Treebank perplexity go in 15 minutes on an H100, compiling included? The aim is at most 60.
+"""How low does Penn Treebank perplexity go in 15 minutes on an H100, compiling included?
 
 Command:  GRU_RESEARCH_DATA=DATA gru-research train --config=experiments/ptb_h100.py --workdir=DIR
 Hardware: meant for one H100
-Time:     not measured. 150 epochs fit only if a step takes under about 25 ms.
-Result:   none. This recipe has NOT BEEN RUN beyond its first steps on a CPU, and is not tuned.
+Time:     150 epochs fit only if a step takes under about 25 ms.
+Result:   none. The recipe is untuned, and tested only for its first steps on a CPU.
 
 AWD-LSTM (Merity et al. 2018) reaches 58.8 with 24M parameters in 500 epochs.
 """

@@ -23,6 +23,13 @@ os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 gc.set_threshold(200_000, 50, 100)
 
 
+def pytest_configure():
+    """Before any test module imports the functions that this replaces."""
+    from tests import shapes
+
+    shapes.enforce()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache():
     """Tests in this process share compiled programs with the commands that they start."""

@@ -13,7 +13,10 @@ _PREFIX = "--config."
 def define_cells(flags: absl_flags.FlagValues) -> None:
     """Adds `--cells`."""
     absl_flags.DEFINE_string(
-        "cells", None, "A Python file that defines your cells, tasks, optimisers or schedules.", flag_values=flags
+        "cells",
+        None,
+        "A Python file that defines your cells, blocks, tasks, optimisers or schedules.",
+        flag_values=flags,
     )
 
 

@@ -79,7 +79,7 @@ def run(flags: absl_flags.FlagValues, arguments: list[str]) -> int:
     options.load_named_cells(flags)
     directory = RunDirectory(flags.workdir)
     if not directory.exists():
-        runs = probe_sweep(flags.workdir, plots=flags.plots, plot_dir=flags.plot_dir, may_spawn=True, **choices)
+        runs = probe_sweep(flags.workdir, plots=flags.plots, plot_dir=flags.plot_dir, **choices)
         return _show_sweep(runs, flags.json)
     from gru_research.probes.output import summary
 

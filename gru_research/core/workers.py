@@ -1,4 +1,4 @@
-"""A child process that calls functions for its parent. Sweeps, `tune` and the benchmarks all use this one.
+"""A child process that calls functions for its parent. Sweeps, probes, `tune` and the benchmarks all use this one.
 
 The pools of `concurrent.futures` do not fit. They cannot give a worker an environment of its own or stop just that one,
 and they run the user's script again in each.
@@ -73,6 +73,13 @@ class Worker:
             result = Failure(_cause_of_death(self.process.wait()))
         if isinstance(result, Failure):
             self.close()
+        return result
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Waits for what `function` returns, and raises if it fails."""
+        self.submit(function, *arguments)
+        if isinstance(result := self.result(), Failure):
+            raise (UserError if result.by_user else RuntimeError)(result.reason)
         return result
 
     def close(self) -> None:

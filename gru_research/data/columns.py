@@ -6,9 +6,9 @@ import math
 from collections.abc import Container, Sequence
 
 from gru_research.core.errors import UserError, unknown
-from gru_research.core.text import PathLike, clean
-from gru_research.data.config import DataConfig
-from gru_research.formats.rows import Row
+from gru_research.core.text import PathLike
+from gru_research.data.config import NAME_THE_COLUMNS, DataConfig
+from gru_research.formats.rows import Row, caseless
 
 # The first of each are the surest: beside a `text`, a `source` says where that came from.
 TEXT_NAMES = (
@@ -23,7 +23,6 @@ TARGET_NAMES = (
 _log = logging.getLogger(__name__)
 _MOST_TITLE_ROWS = 10
 _MOST_WORDS_IN_A_NAME = 3
-_NAME_THEM = "Set data.source_column and data.target_column, each to a number from 1 or to a name in the header."
 
 
 class Numbers:
@@ -78,10 +77,10 @@ class ColumnLayout:
     def _first_row(self, filled: Sequence[Row]) -> Row:
         """The header if there is one, and else the first row of data. Titles may stand above it."""
         top, config = filled[:_MOST_TITLE_ROWS], self._config
-        texts, targets = {*TEXT_NAMES, _key(config.source_column)}, {*TARGET_NAMES, _key(config.target_column)}
+        texts, targets = {*TEXT_NAMES, caseless(config.source_column)}, {*TARGET_NAMES, caseless(config.target_column)}
 
         def has_names(row: Row) -> bool:
-            words = {_key(cell) for cell in row.cells if cell and cell not in NUMBERS}
+            words = {caseless(cell) for cell in row.cells if cell and cell not in NUMBERS}
             return row.is_names or bool(words & texts and words & targets)
 
         headers = filter(has_names, top)
@@ -119,7 +118,7 @@ class ColumnLayout:
         if len(others) == 1 and (text is None) != (target is None):
             text, target = (others[0], target) if text is None else (text, others[0])
         if text is None or (target is None and self._needs_targets):
-            advice = _NAME_THEM if self._needs_targets else "Give the texts alone, or under the header `text`."
+            advice = NAME_THE_COLUMNS if self._needs_targets else "Give the texts alone, or under the header `text`."
             raise UserError(f"{self._path}, {self._first}: which column is the text, and which the target? {advice}")
         return text, target
 
@@ -131,14 +130,14 @@ class ColumnLayout:
             if not 1 <= int(name) <= len(cells):
                 raise UserError(f"{where}: there is no column {name}, only 1 to {len(cells)}.")
             return int(name) - 1
-        if name and _key(name) not in map(_key, cells):
+        if name and caseless(name) not in map(caseless, cells):
             raise UserError(f"{where}: {unknown('column', name, cells)}")
         return self._column_named(name) if name else None
 
     def _column_named(self, name: str) -> int | None:
-        found = [column for column, cell in enumerate(self._first.cells) if _key(cell) == _key(name)]
+        found = [column for column, cell in enumerate(self._first.cells) if caseless(cell) == caseless(name)]
         if len(found) > 1:
-            raise UserError(f"{self._path}, {self._first} has two columns named {name!r}. {_NAME_THEM}")
+            raise UserError(f"{self._path}, {self._first} has two columns named {name!r}. {NAME_THE_COLUMNS}")
         return found[0] if found else None
 
     def _usual(self, names: Sequence[str], but: int | None) -> int | None:
@@ -183,21 +182,21 @@ class ColumnLayout:
             is_swapped = len(targets) > max(len(texts), targets.total() / 2)
             if not is_swapped and len(targets) > max(0.9 * targets.total(), 20):
                 problem = f"column {self.target + 1} is no column of labels, since hardly any of its values comes twice"
-                raise UserError(f"{self._path}, {self._first}: {problem}. {_NAME_THEM}")
+                raise UserError(f"{self._path}, {self._first}: {problem}. {NAME_THE_COLUMNS}")
         if is_swapped:
             raise UserError(
                 f"{self._path}, {self._first}: column {self.text + 1}, with {len(texts):,} distinct values, looks like "
-                f"the labels, and column {self.target + 1}, with {len(targets):,}, like the text. {_NAME_THEM}"
+                f"the labels, and column {self.target + 1}, with {len(targets):,}, like the text. {NAME_THE_COLUMNS}"
             )
 
     # The header.
 
     def _is_header(self) -> bool:
         config, first = self._config, self._first
-        names = {_key(name) for name in (config.source_column, config.target_column) if not name.isdecimal()}
+        names = {caseless(name) for name in (config.source_column, config.target_column) if not name.isdecimal()}
         if first.is_names:
             return True
-        if (names - {""}) & set(map(_key, first.cells)):
+        if (names - {""}) & set(map(caseless, first.cells)):
             if config.header == "no":
                 raise UserError("Columns can have names only in a header, but data.header is no.")
             return True
@@ -209,7 +208,7 @@ class ColumnLayout:
             return True
         if self.target is not None and (target in self._targets or self._recurs(self.target)):
             return False
-        if _key(first.at(self.text)) in TEXT_NAMES or _key(target) in TARGET_NAMES:
+        if caseless(first.at(self.text)) in TEXT_NAMES or caseless(target) in TARGET_NAMES:
             return True
         return self.target is not None and bool(target) and self._heads_targets(self.target)
 
@@ -227,7 +226,3 @@ class ColumnLayout:
             raise UserError(f"{question} Set data.header=yes if it is, and data.header=no if not.")
         _log.warning(f"{question} It is taken as an example, unless data.header=yes.")
         return False
-
-
-def _key(name: str) -> str:
-    return clean(name).casefold()

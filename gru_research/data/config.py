@@ -6,6 +6,7 @@ from typing import Any, Literal
 from gru_research.core.settings import Needs, Settings, setting
 
 _Tokenizer = Literal["word", "space", "char", "sentencepiece"]
+NAME_THE_COLUMNS = "Set data.source_column and data.target_column, each to a number from 1 or to a name in the header."
 
 
 def _tokenizers(data: "DataConfig") -> set[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from gru_research.core.errors import UserError
 from gru_research.core.text import BOUNDARY
-from gru_research.data.config import DataConfig
+from gru_research.data.config import NAME_THE_COLUMNS, DataConfig
 from gru_research.data.pairs import Pair
 from gru_research.formats.delimited import read_tsv
 from gru_research.formats.sentences import Header, SentenceTable
@@ -15,8 +15,7 @@ from gru_research.formats.tables import MARKUP_ENDINGS, ending_of, read_rows
 
 _log = logging.getLogger(__name__)
 _SIDES = ("source", "target")
-_NAME_THEM = "Set data.source_column and data.target_column, each to a number from 1 or to a name in the header."
-_NAME_LANGUAGES = f"Set data.source_language and data.target_language. Or: {_NAME_THEM}"
+_NAME_LANGUAGES = f"Set data.source_language and data.target_language. Or: {NAME_THE_COLUMNS}"
 _MERGED = " ~~~ "  # hunalign puts it between the sentences of a group.
 # All that makes a header of numbered columns under `data.literal`. Runs of format 1 were read so, and it must not grow.
 _LITERAL_LABELS = frozenset(
@@ -83,7 +82,7 @@ class PairTable:
     def _choose(self) -> list[int]:
         """By the settings of columns, then by languages, then by the names of the sides, and last by position."""
         table = self._table
-        chosen = [table.column(name, _NAME_THEM) if name else None for name in self._names]
+        chosen = [table.column(name, NAME_THE_COLUMNS) if name else None for name in self._names]
         if not (self._config.literal and all(self._names)):
             chosen = [self._by_language(side, chosen[side]) for side in (0, 1)]
         if chosen[0] is not None and chosen[0] == chosen[1]:
@@ -145,14 +144,16 @@ class PairTable:
             free = [column for column in free if column < 2]
         if len(free) != missing:
             has_languages = any(table.headings[column].language for column in free)
-            raise table.doubt("which columns are the sentences?", _NAME_LANGUAGES if has_languages else _NAME_THEM)
+            raise table.doubt(
+                "which columns are the sentences?", _NAME_LANGUAGES if has_languages else NAME_THE_COLUMNS
+            )
         if missing == 2 and self._like.is_reversed:
             question = "is the target first, as in the training set?"
-            raise table.doubt(question, f"Give this file the same header. Or: {_NAME_THEM}")
+            raise table.doubt(question, f"Give this file the same header. Or: {NAME_THE_COLUMNS}")
         if missing == 2 and (self._config.source_language or self._config.target_language):
             _log.warning(
                 f"{self._path} names no languages, so data.source_language and data.target_language cannot choose its "
-                f"columns. The first of {table.first} is taken as the source. If it is not: {_NAME_THEM}"
+                f"columns. The first of {table.first} is taken as the source. If it is not: {NAME_THE_COLUMNS}"
             )
         return free
 

@@ -42,7 +42,7 @@ def prepare_corpus(
     config: DataConfig, sources: list[Source], given: tuple[Vocabulary, Vocabulary] | None, file: IO[bytes]
 ) -> dict[str, Any]:
     """Writes the ids and the offsets of each side to `file`, and returns the notes that `Corpus.unpack` reads."""
-    plans = _plans(config)
+    names, sizes = zip(*_tokenizers_and_sizes(config), strict=True)
     _log.info("Tokenising %s.", sources[0].name)
     with contextlib.ExitStack() as stack:
 
@@ -58,18 +58,19 @@ def prepare_corpus(
 
         # The sides that share each vocabulary.
         groups = [[0, 1]] if config.joint_vocabulary else [[0], [1]]
+        to_learn = [] if given else groups
         tokenizers = [vocabulary.tokenizer for vocabulary in given or ()]
-        for group in () if given else groups:
-            name, size = plans[group[0]]
-            tokenizers += [learn_tokenizer(name, Sentences(spool, indices, group), size)] * len(group)
+        for group in to_learn:
+            tokenizer = learn_tokenizer(names[group[0]], Sentences(spool, indices, group), sizes[group[0]])
+            tokenizers += [tokenizer] * len(group)
         sides = [_Side(Numbering(tokenizer), scratch()) for tokenizer in tokenizers]
         kept = _tokenise(_blocks(spool, indices), sides, config.max_length, sources[0].name)
 
         counted = [side.numbering.finish() for side in sides]
         vocabularies = list(given or ())
-        for group in () if given else groups:
+        for group in to_learn:
             own = [counted[side] for side in group]
-            vocabulary = _count(own, kept * len(group), tokenizers[group[0]], plans[group[0]][1], config.min_count)
+            vocabulary = _count(own, kept * len(group), tokenizers[group[0]], sizes[group[0]], config.min_count)
             vocabularies += [vocabulary] * len(group)
         arrays = []
         for side, (pieces, _), vocabulary in zip(sides, counted, vocabularies, strict=True):
@@ -85,18 +86,13 @@ def prepare_corpus(
         }
 
 
-def _plans(config: DataConfig) -> list[tuple[str, int]]:
+def _tokenizers_and_sizes(config: DataConfig) -> list[tuple[str, int]]:
     """The tokenizer's name and the vocabulary's size for each side."""
-    plans = [
-        (
-            getattr(config, f"{side}_tokenizer") or config.tokenizer,
-            getattr(config, f"{side}_vocab_size") or config.vocab_size,
-        )
-        for side in ("source", "target")
-    ]
-    if config.joint_vocabulary and plans[0] != plans[1]:
+    source = (config.source_tokenizer or config.tokenizer, config.source_vocab_size or config.vocab_size)
+    target = (config.target_tokenizer or config.tokenizer, config.target_vocab_size or config.vocab_size)
+    if config.joint_vocabulary and source != target:
         raise UserError("data.joint_vocabulary needs the same tokenizer and vocabulary size on both sides.")
-    return plans
+    return [source, target]
 
 
 def _read(sources: list[Source], file: IO[bytes]) -> tuple[Spool, dict[str, TextPairs]]:

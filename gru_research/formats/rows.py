@@ -2,6 +2,13 @@
 
 from typing import NamedTuple
 
+from gru_research.core.text import clean
+
+
+def caseless(name: str) -> str:
+    """A column's name, in the form in which two are compared."""
+    return clean(name).casefold()
+
 
 class Row(NamedTuple):
     """The cleaned `cells` of a row that starts on `line`. If `is_names`, the format says that they name the columns."""

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
 from gru_research.core.errors import UserError, unknown
-from gru_research.core.text import BOUNDARY, PathLike, clean
+from gru_research.core.text import BOUNDARY, PathLike
 from gru_research.formats.headings import Heading, parse_heading
-from gru_research.formats.rows import Row
+from gru_research.formats.rows import Row, caseless
 
 Header = Literal["auto", "yes", "no"]
 
@@ -39,7 +39,7 @@ class SentenceTable:
     ) -> None:
         top = list(itertools.islice(rows, _SAMPLE_ROWS))
         filled = [row for row in top if _filled_cells(row)]
-        found = _find_header(filled, header, {_key(name) for name in names if name and not name.isdecimal()})
+        found = _find_header(filled, header, {caseless(name) for name in names if name and not name.isdecimal()})
         titles = _titles(top) if header == "auto" and not found else 0
         data, filled = (
             top[top.index(found) + 1 if found else titles :],
@@ -85,9 +85,9 @@ class SentenceTable:
 
     def named(self, name: str) -> list[int]:
         """The columns that have this name, or else this last part of a nested one."""
-        keys = [_key(cell) for cell in self.first.cells]
-        whole = [column for column, key in enumerate(keys) if key == _key(name)]
-        return whole or [column for column, key in enumerate(keys) if key.endswith(f".{_key(name)}")]
+        keys = [caseless(cell) for cell in self.first.cells]
+        whole = [column for column, key in enumerate(keys) if key == caseless(name)]
+        return whole or [column for column, key in enumerate(keys) if key.endswith(f".{caseless(name)}")]
 
     def in_language(self, language: str) -> list[int]:
         """The columns of sentences in a language, given by any code or name."""
@@ -112,10 +112,6 @@ class SentenceTable:
                     "must be in quotation marks."
                 )
             yield row
-
-
-def _key(name: str) -> str:
-    return clean(name).casefold()
 
 
 def _filled_cells(row: Row) -> list[str]:
@@ -157,7 +153,7 @@ def _find_header(filled: Sequence[Row], header: Header, names: Collection[str]) 
         headings = [parse_heading(cell) for cell in _filled_cells(row)]
         has_sides = {"source", "target"} <= {heading.side for heading in headings if heading.is_usual}
         if (
-            set(names) & set(map(_key, row.cells))
+            set(names) & set(map(caseless, row.cells))
             or has_sides
             or (row in rows[: 1 + has_groups] and _are_names(headings))
         ):

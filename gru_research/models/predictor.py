@@ -55,7 +55,7 @@ class Predictor(nnx.Module):
         matrix = jax.nn.initializers.glorot_uniform()(rngs.params(), (width, outputs))
         self.output = trainable({"matrix": matrix, "bias": jnp.zeros(outputs)})
 
-    def __call__(self, inputs: Array, mask: Bool[Array, "B T"], dropout: Dropout) -> Float[Array, "B T O"]:
+    def __call__(self, inputs: Array, mask: Bool[Array, "B T"], dropout: Dropout) -> Float[Array, "B #T O"]:
         """The outputs for `[B, T]` ids or `[B, T, D]` numbers. With pooling, their second axis has size 1."""
         x, mask = jnp.swapaxes(inputs, 0, 1), mask.T
         if self.embeds:

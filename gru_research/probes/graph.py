@@ -169,7 +169,7 @@ class Graph:
         return jax.tree.unflatten(self._structure, self._values(self.jaxpr.outvars, arguments, results))
 
 
-def trace(function: Callable[..., Any], *given: Any) -> tuple[Graph, list[Array]]:
+def graph_of(function: Callable[..., Any], *given: Any) -> tuple[Graph, list[Array]]:
     """The graph of `function(*given)`, which uses `mark_layer`, and its constants."""
     with jax.default_matmul_precision("highest"):
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*given)

@@ -15,7 +15,7 @@ from gru_research.models.model_def import Params
 from gru_research.models.recurrent import Recurrent, recurrent_modules
 from gru_research.probes.curves import Curve, Snapshot
 from gru_research.probes.gradient import gradient_by_lag
-from gru_research.probes.graph import Graph, mark_layer, trace
+from gru_research.probes.graph import Graph, graph_of, mark_layer
 from gru_research.probes.options import NothingToProbe
 from gru_research.probes.recording import Recording, record_graph
 from gru_research.training import fine_tuning
@@ -103,7 +103,7 @@ class ProbedModel:
 
     def _trace(self) -> tuple[Graph, list[Array]]:
         shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in self.task.model_def.shapes.items()}
-        graph, constants = trace(self._loss, shapes, self._batch, self._hyperparameters)
+        graph, constants = graph_of(self._loss, shapes, self._batch, self._hyperparameters)
         if not graph.calls:
             raise NothingToProbe(f"There is nothing to probe: the loss of the task {self.task.name} runs no cell.")
         key = fingerprints.hash_of(graph.closed), graph.calls, fingerprints.revision.value

@@ -107,10 +107,11 @@ def save_plots(findings: RunFindings, folder: PathLike, kind: str = "png") -> li
         ("jacobian", kind): plots.jacobian_figure(layers, title),
         ("gates", kind): plots.gates_figure(layers, title),
     }
-    for each in (
-        dict.fromkeys([kind, "svg"] if findings.words else [kind]) if any(x.taps for x in layers.values()) else ()
-    ):
-        figures["heat_map", each] = plots.sequence_figure(layers, title, findings.layer_words, any_script=each == "svg")
+    if any(layer.taps for layer in layers.values()):
+        # Words may be in any script, which only the viewer of an SVG has the fonts for.
+        for each in dict.fromkeys([kind, "svg"] if findings.words else [kind]):
+            heat_map = plots.sequence_figure(layers, title, findings.layer_words, any_script=each == "svg")
+            figures["heat_map", each] = heat_map
     suffix = file_suffix(findings.parameters, findings.changes)
     names = [f"{name}{suffix}.{each}" for name, each in figures]
     for name, ((_, each), figure) in zip(names, figures.items(), strict=True):

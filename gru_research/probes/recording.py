@@ -16,7 +16,7 @@ from jaxtyping import Float
 from gru_research.core.arguments import checked, describe
 from gru_research.core.errors import UserError
 from gru_research.models.recurrent import Runner
-from gru_research.probes.graph import Graph, Operands, Results, mark_layer, trace
+from gru_research.probes.graph import Graph, Operands, Results, graph_of, mark_layer
 from gru_research.probes.transition import Transition
 
 _LARGE_INPUT = 100
@@ -176,7 +176,7 @@ def record(loss: Callable[[Runner], Array], params: Any = None) -> tuple[Array, 
             raise UserError(f"loss must return one floating-point number as a JAX array, not {describe(value)}.")
         return value, None
 
-    graph, arguments = trace(traced)
+    graph, arguments = graph_of(traced)
     if not graph.calls:
         raise UserError("loss never used its argument. Pass it on, as in `lambda runner: stack(x, runner=runner)...`.")
     (value, _), recording = record_graph(graph, arguments)

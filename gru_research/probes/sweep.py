@@ -1,18 +1,20 @@
 """Probes runs and keeps what is found: one run, or each of a sweep."""
 
 import collections
+import contextlib
+import functools
 import logging
-import multiprocessing
 import os
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from gru_research.cells.catalogue import load_cells
-from gru_research.core import runtime
 from gru_research.core.arguments import checked
 from gru_research.core.cloud import as_path
 from gru_research.core.errors import UserError
 from gru_research.core.text import PathLike
+from gru_research.core.workers import Worker
 from gru_research.probes import stored
 from gru_research.probes.options import NothingToProbe, ProbeOptions, file_suffix
 from gru_research.training.directory import PROBES, RunDirectory, find_runs
@@ -103,11 +105,17 @@ def _outcome(
         return ProbedRun(workdir, "skipped" if isinstance(error, NothingToProbe) else "failed", error=str(error)), None
 
 
-def _drawing(in_a_process: bool) -> Executor:
-    """Drawing and tracing both hold Python's lock, so a thread gains only while XLA compiles."""
-    if not in_a_process:
-        return ThreadPoolExecutor(1)
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), runtime.leave_accelerators_to_workers)
+@contextlib.contextmanager
+def _storing(in_a_process: bool) -> Iterator[Callable[..., Future[tuple[int, str]]]]:
+    """Gives `store`, run in the background.
+
+    Drawing and tracing both hold Python's lock, so a thread alone gains only while XLA compiles.
+    """
+    with contextlib.ExitStack() as stack:
+        worker = stack.enter_context(contextlib.closing(Worker({"JAX_PLATFORMS": "cpu"}))) if in_a_process else None
+        thread = stack.enter_context(ThreadPoolExecutor(1))
+        storing: Callable[..., tuple[int, str]] = functools.partial(worker.call, store) if worker else store
+        yield lambda *arguments: thread.submit(storing, *arguments)
 
 
 @checked
@@ -117,7 +125,6 @@ def probe_sweep(
     cells: PathLike | None = None,
     plots: PlotFormat = "png",
     plot_dir: PathLike | None = None,
-    may_spawn: bool = False,
     **options: Any,
 ) -> list[ProbedRun]:
     """Probes each run in a folder, and stores its findings for reports. One that fails stops no other.
@@ -127,21 +134,20 @@ def probe_sweep(
         cells: The file that defines the runs' own cells and tasks, unless they are defined already.
         plots: The format of each run's own plots.
         plot_dir: A folder for those, which gets one for each run. By default they go into the runs.
-        may_spawn: Whether a second process may draw, which is faster. A script then needs a `__main__` guard.
         **options: Those of `probe`. A run is skipped if its findings under them describe its present parameters.
     """
     chosen, runs = ProbeOptions.of(options), find_runs(workdir)
     if cells:
         load_cells(cells)
     # One run is drawn while the next is probed. Runs are listed by cell, so those that share programs come together.
-    with _drawing(may_spawn and plots != "none" and len(runs) >= _LEAST_FOR_A_PROCESS) as drawing:
+    with _storing(plots != "none" and len(runs) >= _LEAST_FOR_A_PROCESS) as store_later:
         outcomes, writes = [], collections.deque[Future[tuple[int, str]]]()
         for directory in runs:
             folder = plot_dir and os.path.join(plot_dir, directory.path.name)
             outcome, found = _outcome(directory, chosen, plots, folder or directory.path / PROBES)
             outcomes.append(outcome)
             if found:
-                writes.append(drawing.submit(store, str(directory), found[0], found[1], plots, folder))
+                writes.append(store_later(str(directory), found[0], found[1], plots, folder))
             if len(writes) > _MOST_WAITING:
                 _log.log(*writes.popleft().result())
         for write in writes:

@@ -1,13 +1,12 @@
 """Gives each run the settings by which it should be compared: no more than set it apart, and no fewer."""
 
-import collections
 import contextlib
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from gru_research.core.errors import UserError
 from gru_research.core.fingerprints import Fingerprint
-from gru_research.reports.record import Record
+from gru_research.reports.record import Record, binned
 from gru_research.training.config import TASKS, Config
 from gru_research.training.definition import idle_settings, unread_settings
 from gru_research.training.directory import Identity
@@ -49,14 +48,8 @@ def make_comparable(records: Sequence[Record]) -> None:
 
 def _families(records: Sequence[Record], ignored: Collection[str]) -> list[list[Record]]:
     """The runs that agree in all settings but the `ignored`."""
-    return _split(records, lambda r: frozenset(item for item in r.settings.items() if item[0] not in ignored))
-
-
-def _split(records: Sequence[Record], key: Callable[[Any], Hashable]) -> list[list[Record]]:
-    groups = collections.defaultdict(list)
-    for record in records:
-        groups[key(record)].append(record)
-    return list(groups.values())
+    families = binned(records, lambda r: frozenset(item for item in r.settings.items() if item[0] not in ignored))
+    return list(families.values())
 
 
 def _fingerprints(identity: Identity) -> dict[str, Fingerprint]:
@@ -74,7 +67,8 @@ def _add_versions(records: Sequence[Record]) -> None:
     for kind in dict.fromkeys(kind for each in prints.values() for kind in each):
         own = {name: each[kind] for name, each in prints.items() if kind in each}
         labels = {}
-        for family in _split([r for r in records if r.name in own], lambda r, own=own: _what_it_read(own[r.name])):  # type: ignore[misc]
+        read = {name: _what_it_read(fingerprint) for name, fingerprint in own.items()}
+        for family in binned((r for r in records if r.name in read), lambda r, read=read: read[r.name]).values():  # type: ignore[misc]
             versions: list[Fingerprint] = []
             for record in family:
                 if not (same := [version for version in versions if version.matches(own[record.name])]):
@@ -113,6 +107,6 @@ def _extend_early_stops(records: Sequence[Record]) -> None:
     for family in _families(records, ("seed", *_LENGTH)):
         longest = max(records if all(map(stopped, family)) else family, key=length)
         # A seed with several runs is part of a sweep over the length itself.
-        for record, *others in _split(family, lambda record: record.settings["seed"]):
+        for record, *others in binned(family, lambda record: record.settings["seed"]).values():
             if stopped(record) and not others:
                 record.settings |= {key: longest.settings[key] for key in _LENGTH}

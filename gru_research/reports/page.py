@@ -19,6 +19,7 @@ from gru_research.reports.attention import attention_maps
 from gru_research.reports.comparable import UNUSED
 from gru_research.reports.figures import PlacedChart
 from gru_research.reports.labels import rounded, title_of
+from gru_research.reports.record import binned
 from gru_research.reports.records import Group, Score
 from gru_research.reports.study import Study
 from gru_research.reports.tables import ScoreTable
@@ -46,7 +47,7 @@ def page(root: epath.Path, study: Study, drawings: Sequence[tuple[PlacedChart, s
         "ranks": {label: rank for rank, label in enumerate(study.labels)},
         "measures": [name for name in TITLES if any(name in run.measures for run in runs)],
         "unprobed": sum(run.status == "finished" and not run.probed for run in runs),
-        "sections": records.binned(drawings, lambda drawing: drawing[0].section),
+        "sections": binned(drawings, lambda drawing: drawing[0].section),
         "troubled": [run for run in runs if run.status != "finished"],
         "best": best,
         "attention": attention_maps(best) if best and attention else ([], ""),

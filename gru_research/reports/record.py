@@ -1,9 +1,10 @@
 """All that a report knows about one run."""
 
+import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from gru_research.probes.curves import Curve, Snapshot
@@ -70,3 +71,11 @@ class Record:
         sources = self.metrics[-1:] if name == "loss" else (self.results, self.measures, self.settings)
         value = next((source[name] for source in sources if name in source), None)
         return value if self.status == "finished" and isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def binned(items: Iterable[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
+    """The items that have each key, in their order."""
+    bins = collections.defaultdict(list)
+    for item in items:
+        bins[key(item)].append(item)
+    return bins

@@ -4,7 +4,7 @@ import collections
 import logging
 import math
 import statistics
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gru_research.core.errors import UserError
@@ -12,7 +12,7 @@ from gru_research.core.text import PathLike
 from gru_research.probes import stored
 from gru_research.probes.curves import Snapshot
 from gru_research.reports.comparable import UNUSED, make_comparable, settings_of
-from gru_research.reports.record import Record
+from gru_research.reports.record import Record, binned
 from gru_research.training.directory import RunDirectory, find_runs
 from gru_research.training.status import read_failure, read_status
 
@@ -154,11 +154,3 @@ def ranked(groups: Iterable[Group], score: Score) -> list[Group]:
         return math.inf if spread is None else -spread.mean if score.maximise else spread.mean
 
     return sorted(groups, key=badness)
-
-
-def binned(items: Iterable[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
-    """The items that have each key, in their order."""
-    bins = collections.defaultdict(list)
-    for item in items:
-        bins[key(item)].append(item)
-    return bins

@@ -17,7 +17,7 @@ from gru_research.probes.options import ProbeOptions
 from gru_research.reports import records
 from gru_research.reports.charts import AxisScale, Chart, Panel, Series
 from gru_research.reports.labels import NAME, short_labels, title_of
-from gru_research.reports.record import Record
+from gru_research.reports.record import Record, binned
 from gru_research.reports.records import Group
 from gru_research.reports.tables import ScoreTable
 
@@ -63,8 +63,8 @@ class Study:
         if self._table_keys is not None:
             return [group.records for group in records.grouped(self.runs, self._table_keys)]
         ordered = [run for group in records.grouped(self.runs, ["data.task", "data.length"]) for run in group.records]
-        parts = records.binned(ordered, lambda run: run.problem)
-        return list((parts if len(parts) <= _MOST_TABLES else records.binned(ordered, lambda r: r.problem[0])).values())
+        parts = binned(ordered, lambda run: run.problem)
+        return list((parts if len(parts) <= _MOST_TABLES else binned(ordered, lambda r: r.problem[0])).values())
 
     @functools.cached_property
     def labels(self) -> list[str]:
@@ -75,7 +75,7 @@ class Study:
             name = each[0][2].settings.get(NAME)
             return self._names.index(name) if name else 0, sum(rank for _, rank, _ in each) / len(each)
 
-        by_label = records.binned(ranks, lambda each: each[0])
+        by_label = binned(ranks, lambda each: each[0])
         return sorted(by_label, key=lambda label: place(by_label[label]))
 
     def latex(self) -> str:
@@ -111,7 +111,8 @@ class Study:
         by_size, runs = sorted(names, key=lambda name: -len(names[name])), []
         for run in self.runs:
             if name := next((name for name in by_size if run.has(names[name])), None):
-                runs.append(dataclasses.replace(run, settings={NAME: name} | run.settings | {NAME: name}))
+                others = {key: value for key, value in run.settings.items() if key != NAME}
+                runs.append(dataclasses.replace(run, settings={NAME: name} | others))
         return dataclasses.replace(self._with_runs(runs, list(names.values())), _names=tuple(names))
 
     @checked
@@ -120,7 +121,7 @@ class Study:
         self._check_keys(keys)
         runs = []
         for table in self.tables:
-            rivals = records.binned(table.rows.values(), lambda row: repr(row.settings | dict.fromkeys(keys)))
+            rivals = binned(table.rows.values(), lambda row: repr(row.settings | dict.fromkeys(keys)))
             runs += [run for best, *_ in rivals.values() for run in best.records]
         return dataclasses.replace(self, runs=runs)
 

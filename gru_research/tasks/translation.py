@@ -262,9 +262,11 @@ class TranslationTask(Task):
         """The encoder, with the loss of each whole translation as a mean over its tokens; and then the decoder."""
         source, target = self.vocabularies
         chosen = self._pairs_to_probe() if given is None else TextPairs([s for s, _ in given], [t for _, t in given])
-        text = chosen.take(chosen.filled()) if isinstance(chosen, TextPairs) else None
-        pairs = chosen if text is None else Pairs(encode(text.source, source), encode(text.target, target))
-        assert isinstance(pairs, Pairs)
+        if isinstance(chosen, TextPairs):
+            text = chosen.take(chosen.filled())
+            pairs = Pairs(encode(text.source, source), encode(text.target, target))
+        else:
+            text, pairs = None, chosen
         if not len(pairs):
             raise UserError("There is nothing to probe: no pair has text on both sides.")
         rows = longest(pairs.source.lengths, sequences)

@@ -36,7 +36,7 @@ class Checkpoint(NamedTuple):
     notes: dict[str, Any]
 
 
-def _is_key(x: Any) -> bool:
+def _holds_keys(x: Any) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
@@ -48,7 +48,7 @@ def _storable(arrays: Tree) -> Tree:
     """Any trees of arrays or shapes as nested dicts, with keys as their bits, and without what is empty."""
 
     def plain(x: Any) -> Any:
-        if not _is_key(x):
+        if not _holds_keys(x):
             return x
         if isinstance(x, Array):
             return jax.random.key_data(x)
@@ -64,7 +64,7 @@ def _restored(stored: Tree, shapes: Tree) -> Tree:
     def leaf(path: Any, like: Any) -> Array:
         if not like.size:
             return jnp.zeros(like.shape, like.dtype, device=like.sharding)
-        return jax.random.wrap_key_data(flat[_name(path)], dtype=like.dtype) if _is_key(like) else flat[_name(path)]
+        return jax.random.wrap_key_data(flat[_name(path)], dtype=like.dtype) if _holds_keys(like) else flat[_name(path)]
 
     return jax.tree.map_with_path(leaf, shapes)
 

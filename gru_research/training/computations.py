@@ -33,7 +33,7 @@ from gru_research.training.objective import (
 from gru_research.training.task import Task, make_task
 
 # How a run is carried out, which is no part of what it computes.
-_PORTABLE = {"seed": 0, "model.precision": "float32", "model.backend": "auto", "model.remat": False}
+_PLAIN_RUN = {"seed": 0, "model.precision": "float32", "model.backend": "auto", "model.remat": False}
 _ONE_DEVICE = {"mesh.data": 1, "mesh.vocab": 1}
 _LATER_BATCHES = (1, 10, 100, 1000, 10_000)
 _WIDEST, _BLOCK_STEPS = 12, 12
@@ -49,7 +49,7 @@ class UserCode:
     """Traces the code that `config` names. Each result knows which settings were read in order to get it."""
 
     def __init__(self, kind: type[Task], config: Config, cell: Cell, stored: RunDirectory | None) -> None:
-        self._settings, self._config = config.flat(), config.override(_PORTABLE | _ONE_DEVICE)
+        self._settings, self._config = config.flat(), config.override(_PLAIN_RUN | _ONE_DEVICE)
         self._kind, self._cell, self._stored = kind, cell, stored
         self._built: tuple[Task, set[str]] | None = None
 

@@ -12,8 +12,8 @@ from gru_research.core.logs import keeping_root_logger
 
 PROGRAM = """
 import jax
-from gru_research.core.runtime import prepare
-prepare()
+from gru_research.core.runtime import prepare_process
+prepare_process()
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 print(jax.jit(lambda x: x + 1)(1))
 """

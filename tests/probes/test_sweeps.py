@@ -58,7 +58,7 @@ def test_each_run_is_probed_as_if_alone_and_only_once(sweep, capsys):
 def test_findings_and_plots_go_with_the_parameters_that_they_describe(sweep, monkeypatch):
     first, second = RunDirectory(sweep).runs()
     monkeypatch.setattr("gru_research.probes.sweep._LEAST_FOR_A_PROCESS", 1)
-    assert statuses(first.path, plots="svg", may_spawn=True) == ["probed"]
+    assert statuses(first.path, plots="svg") == ["probed"]
     assert statuses(first.path, plots="svg") == ["up to date"]
     (first.path / "probe" / "gates.svg").unlink()
     assert statuses(sweep, plots="svg") == ["probed"] * 2
