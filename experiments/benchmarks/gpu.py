@@ -69,8 +69,7 @@ def pieces(workdir: Path, small: bool) -> list[Piece]:
         return ["-m", "pytest", "-q", *selection, *(["--collect-only"] if small else spread)]
 
     kernels, translator = "tests/recurrence/kernels/test_gpu.py", measure.SMALL_TRANSLATOR
-    single, ensemble, translations = workdir / "multi30k", workdir / "ensemble", workdir / "ensemble.de"
-    source, references = (multi30k.local_file("tok", "test", language) for language in multi30k.LANGUAGES)
+    single, ensemble = workdir / "multi30k", workdir / "ensemble"
     language_model = {"model.hidden_size": 16, "model.embedding_size": 16, "train.epochs": 0, "train.steps": 4}
     return [
         Piece("fused_tests", tests(kernels, "-k", "test_fused"), shows=True),
@@ -87,17 +86,7 @@ def pieces(workdir: Path, small: bool) -> list[Piece]:
         Piece("multi30k", verb("train", f"--workdir={single}", "--config=multi30k", tiny=translator), 2, shows=True),
         Piece("decoding", benchmark("verbs", f"--multi30k={single}", "--nocommands"), 2, "multi30k"),
         Piece("ensemble", verb("sweep", "experiments/ensemble.py", f"--workdir={ensemble}", tiny=translator), 4),
-        Piece(
-            "ensemble_translations",
-            verb("translate", f"--workdir={ensemble}", f"--input={source}", f"--output={translations}"),
-            needs="ensemble",
-        ),
-        Piece(
-            "ensemble_bleu",
-            verb("score", f"--hypotheses={translations}", f"--references={references}", "--tokenize=none"),
-            needs="ensemble_translations",
-            shows=True,
-        ),
+        Piece("ensemble_bleu", ["-m", "experiments.ensemble", f"--workdir={ensemble}"], needs="ensemble"),
         Piece("language_model", benchmark("language_model", "--words"), turns=2),
         Piece(
             "penn_treebank",

@@ -16,7 +16,7 @@ from gru_research.data.windows import Windows
 
 # Under the correction, this share of the target rows is kept for the most frequent words. They are the likeliest rivals
 # in the softmax, and are learnt worse if they come and go.
-_HEAD_SHARE = 0.5
+_HEAD_SHARE = 0.8
 
 
 @dataclass(frozen=True, eq=False)

@@ -127,9 +127,9 @@ def test_partitions_map_every_pair_once_and_resume(size, joint, group, random_pa
     assert firsts[0] != firsts[1] or firsts[0] != firsts[2]
 
 
-@pytest.mark.parametrize("head", [4, 50])
+@pytest.mark.parametrize("head", [4, 80])
 def test_partitions_close_only_when_full_and_may_keep_the_frequent_words(random_pairs, head):
-    batches = Batches(random_pairs(400), DataConfig(batch_size=4), 0)
+    batches = Batches(random_pairs(400), DataConfig(batch_size=2), 0)
     count, source, target = 1, set(range(4)), set(range(head))
     for batch in map(batches.at, range(batches.steps_per_epoch)):
         if max(len(source.union(batch["source"].flat)), len(target.union(batch["target"].flat))) > 100:

@@ -121,12 +121,12 @@ def test_every_token_is_a_target_once_and_follows_its_input(tokens, rows, batch_
 
 def test_partitions_hold_the_words_of_their_batches():
     batches = windows.Windows(TokenStream(np.random.default_rng(0).integers(3, 90, 300), 300), 2, 2, 5)
-    partitions = WindowPartitions(batches, 30, 90, keep_head=True)
+    partitions = WindowPartitions(batches, 50, 90, keep_head=True)
     assert 1 < partitions.count < len(batches)
     for step in range(len(batches) + 3):
         partition, batch = partitions.at(step)
         rows = partition.target_rows
-        assert step in partition.steps and len(rows) == 30 and rows[:4].tolist() == [0, 1, 2, 3]
+        assert step in partition.steps and len(rows) == 50 and rows[:4].tolist() == [0, 1, 2, 3]
         for name in ("inputs", "targets"):
             np.testing.assert_array_equal(rows[batch[name]], batches.at(step)[name])
     with pytest.raises(UserError, match="one batch alone needs"):
