@@ -17,6 +17,10 @@ from typing import Any
 from absl import app, flags
 
 from gru_research import Config, corpus_bleu, grid, load, prepare_process, preset
+from gru_research.core.text import read_parallel
+from gru_research.data import multi30k
+from gru_research.training.directory import find_runs
+from gru_research.training.status import read_status
 
 COMBINATIONS = ("probability", "log_probability", "vote")
 SIZES = (1, 2, 4, 8)
@@ -51,15 +55,12 @@ def bleu_by_size(runs: list[Path], sources: list[str], references: list[str]) ->
 
 def main(_: Sequence[str]) -> None:
     """Scores the ensembles on the test set of 2016."""
-    from experiments.benchmarks import measure
-    from gru_research.core.text import read_parallel
-    from gru_research.data import multi30k
-    from gru_research.training.directory import find_runs
-    from gru_research.training.status import read_status
+    from experiments.benchmarks import measure  # Not on the path when `sweep` reads this file.
 
     prepare_process()
     runs = [run.path for run in find_runs(flags.FLAGS.workdir) if read_status(run).name == "finished"]
-    sources, references = read_parallel([multi30k.local_file("tok", "test", side) for side in multi30k.LANGUAGES])
+    files = [("tok", "test", language) for language in multi30k.LANGUAGES]
+    sources, references = read_parallel([multi30k.local_file(*file) or multi30k.download(*file) for file in files])
     config = load(runs[0]).config
     parts = [
         "# Ensembles",
