@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from absl import app, flags
+from absl import app, flags, logging
 
 from gru_research import Config, corpus_bleu, grid, load, prepare_process, preset
 from gru_research.core.text import read_parallel
@@ -49,6 +49,7 @@ def bleu_by_size(runs: list[Path], sources: list[str], references: list[str]) ->
         row: dict[str, Any] = {"Members": size, "Ensembles": len(ensembles)}
         for combination in COMBINATIONS if size > 1 else COMBINATIONS[:1]:
             row[f"`{combination}`"] = statistics.mean(bleu(members, combination) for members in ensembles)
+        print(row, flush=True)
         rows.append(row)
     return rows
 
@@ -58,6 +59,7 @@ def main(_: Sequence[str]) -> None:
     from experiments.benchmarks import measure  # Not on the path when `sweep` reads this file.
 
     prepare_process()
+    logging.set_verbosity(logging.WARNING)
     runs = [run.path for run in find_runs(flags.FLAGS.workdir) if read_status(run).name == "finished"]
     files = [("tok", "test", language) for language in multi30k.LANGUAGES]
     sources, references = read_parallel([multi30k.local_file(*file) or multi30k.download(*file) for file in files])
