@@ -71,7 +71,7 @@ case $action in
     tpu scp "$folder/gru_research.tar.gz" "$name:" --worker=all
     # TPU images come with a Python that is too old, so uv fetches one.
     everywhere "mkdir -p gru_research && tar -xzf gru_research.tar.gz -C gru_research && cd gru_research \
-&& python3 -m pip install --quiet --upgrade --target .uv uv && .uv/bin/uv venv --quiet --allow-existing --python 3.12 \
+&& python3 -m pip install --quiet --upgrade --target .uv uv && .uv/bin/uv venv --quiet --allow-existing --python $python_version \
 && .uv/bin/uv pip install --quiet --editable '.[tpu,gcs]'"
     ;;
   start)

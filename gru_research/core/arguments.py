@@ -14,12 +14,11 @@ import reprlib
 import types
 import typing
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple
 
 from gru_research.core.errors import UserError, unknown
 from gru_research.core.text import clean
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 # (value, the name by which messages call it) -> the value to use. `Annotated[kind, refinement]` applies one.
 Refinement = Callable[[Any, str], Any]
 
@@ -52,7 +51,7 @@ Size = Annotated[int, at_least(1)]
 Sentence = Annotated[str, _as_read]
 
 
-def checked(function: Function) -> Function:
+def checked[Function: Callable[..., Any]](function: Function) -> Function:
     """Makes `function` raise a `UserError` that names any argument which does not fit its annotation.
 
     >>> @checked

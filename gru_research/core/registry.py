@@ -3,17 +3,15 @@
 import functools
 import importlib
 import pkgutil
-from typing import Any, TypeVar
+from typing import Any
 
 from gru_research.core.errors import UserError, unknown
-
-T = TypeVar("T")
 
 # Every definition so far, of any kind, with its name.
 DEFINITIONS: list[tuple[str, Any]] = []
 
 
-class Registry(dict[str, T]):
+class Registry[T](dict[str, T]):
     """The definitions of one `kind`. The built-in ones are in `modules` or packages, which load on first use."""
 
     def __init__(self, kind: str, *modules: str) -> None:

@@ -10,13 +10,12 @@ import functools
 import itertools
 import random
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from gru_research.data import lexicon
 from gru_research.data.pairs import TextPairs
 
 SIZES = {"test": 500, "valid": 300, "train": 20_000}
-_T = TypeVar("_T")
 
 
 class _Phrase(NamedTuple):
@@ -47,7 +46,7 @@ class _Grammar:
     def _chance(self, probability: float) -> bool:
         return self._random.random() < probability
 
-    def _pick(self, options: Sequence[_T]) -> _T:
+    def _pick[T](self, options: Sequence[T]) -> T:
         return self._random.choices(options, cum_weights=_zipf(len(options)))[0]
 
     def _noun_phrase(self, kind: str, simple: bool = False) -> _Phrase:

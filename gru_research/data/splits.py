@@ -76,7 +76,7 @@ def hold_out(examples: Examples, missing: Sequence[str], holdout: int, labelled:
     groups = np.array([numbers[digest(sequence)] for sequence in examples.inputs])
     group_with = {}
     if labelled:
-        group_with = {label: g for g, each in zip(groups, examples.targets, strict=True) for label in each.flat}
+        group_with = {label: int(g) for g, each in zip(groups, examples.targets, strict=True) for label in each.flat}
     size = holdout if holdout > 0 else min(math.ceil(len(examples) / 10), _MOST_EXAMPLES)
     places = place_groups(groups, size, len(missing), set(group_with.values()))
     if holdout > 0 and (places is None or holdout * len(missing) >= len(examples)):

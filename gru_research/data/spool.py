@@ -34,8 +34,9 @@ class Spool:
         return len(self.filled)
 
     def _read(self, start: int, stop: int) -> bytes:
-        self._file.seek(self._offsets[start])
-        return self._file.read(self._offsets[stop] - self._offsets[start])
+        first, end = self._offsets[[start, stop]].tolist()
+        self._file.seek(first)
+        return self._file.read(end - first)
 
     def take(self, indices: np.ndarray) -> TextPairs:
         """The pairs at a few `indices`."""

@@ -53,7 +53,7 @@ class Trajectory:
     def without_restarts(self) -> "Trajectory":
         """With the steps masked that forget by command: at a reset, or from an infinite start, as an sLSTM has."""
         projected, controls = self.inputs
-        mask = np.asarray(controls.mask) & ~np.isinf(self.before).any(-1, keepdims=True)
+        mask = np.asarray(controls.mask) & ~np.isinf(np.asarray(self.before)).any(-1, keepdims=True)
         mask = mask if controls.resets is None else mask & ~np.asarray(controls.resets)
         return dataclasses.replace(self, inputs=(projected, controls._replace(mask=mask, resets=None)))
 

@@ -61,7 +61,7 @@ class Tagging(Task):
             for row in np.flatnonzero(batch["mask"].any(1))
         ]
         lengths = np.array([len(example["mask"]) for example in examples])
-        rows, steps = longest(lengths, sequences), lengths.max()
+        rows, steps = longest(lengths, sequences), int(lengths.max())
         batch = {name: np.stack([_padded(examples[row][name], steps) for row in rows]) for name in examples[0]}
         return ProbeBatch(batch | {"weights": (np.arange(steps) == lengths[rows, None] - 1).astype(np.float32)})
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 from flax import nnx
@@ -26,8 +26,6 @@ from gru_research.training.config import TASKS, Config
 if TYPE_CHECKING:
     from gru_research.training.directory import RunDirectory
     from gru_research.training.loading import Trained
-
-TaskType = TypeVar("TaskType", bound=type["Task"])
 
 
 @jax.tree_util.register_dataclass
@@ -255,7 +253,7 @@ class Task(abc.ABC):
         return name, directions[name]
 
 
-def task(cls: TaskType) -> TaskType:
+def task[TaskType: type[Task]](cls: TaskType) -> TaskType:
     """Registers a subclass of `Task` under its `name`, or else under the name of the class."""
     if not (isinstance(cls, type) and issubclass(cls, Task)):
         raise UserError(f"@task takes a subclass of Task, not {cls!r}.")

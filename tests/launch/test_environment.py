@@ -13,7 +13,7 @@ PYTHON = """#!/bin/sh
 case "$1 $2" in
   -c*) exec "{real}" -S -c "import sys; sys.version_info = ({version}, 0, 'final'); {setup}; $2" ;;
   "-m venv") mkdir -p "$3/bin" && cp "$0" "$3/bin/python" && cp "$0" "$3/bin/pip" ;;
-  "-m gru_research") echo {version} ;;
+  "-m gru_research") echo {name} ;;
 esac
 """
 NO_VENV = "sys.modules['ensurepip'] = None"
@@ -25,7 +25,8 @@ class Machine:
     def __init__(self, folder):
         self.folder, self.bin = folder, folder / "bin"
         shutil.copytree(ROOT / "launch", folder / "my clone" / "launch")
-        shutil.copy(ROOT / "setup.cfg", folder / "my clone")
+        for name in ("setup.cfg", ".python-version"):
+            shutil.copy(ROOT / name, folder / "my clone")
         self.bin.mkdir()
         for tool in ("bash", "cat", "cksum", "cp", "cut", "dirname", "echo", "grep", "mkdir", "touch", "tr", "xargs"):
             (self.bin / tool).symlink_to(shutil.which(tool))
@@ -35,7 +36,7 @@ class Machine:
         (self.bin / name).chmod(0o755)
 
     def add_python(self, name, minor, setup="pass"):
-        self.add(name, PYTHON.format(real=sys.executable, version=f"3, {minor}", setup=setup))
+        self.add(name, PYTHON.format(real=sys.executable, name=name, version=f"3, {minor}", setup=setup))
 
     def launch(self, script="local.sh", **variables):
         command = [self.folder / "my clone" / "launch" / script, "train"]
@@ -45,58 +46,46 @@ class Machine:
 @pytest.fixture
 def machine(tmp_path):
     machine = Machine(tmp_path)
-    machine.add_python("python3", 11)
+    machine.add_python("python3", 15)
     return machine
 
 
 @pytest.mark.parametrize(
-    ("others", "taken"),
+    ("pythons", "taken"),
     [
-        ([], 11),
-        ([("python3.12", 12), ("python3.13", 13)], 13),
-        ([("python3.12", 12), ("python3.13", 13, NO_VENV)], 12),
-        ([("python3", 15), ("python3.15", 15), ("python3.11", 11)], 11),
-        ([("python3", 12), ("python3.11", 11)], 12),
+        ([("python3.13", 13), ("python3.14", 14), ("python3.15", 15)], "python3.14"),
+        ([("python3", 14), ("python3.14", 14, NO_VENV)], "python3"),
     ],
 )
-def test_the_newest_python_that_works_is_taken(machine, others, taken):
-    for python in others:
+def test_the_projects_python_is_taken(machine, pythons, taken):
+    for python in pythons:
         machine.add_python(*python)
-    launched = machine.launch()
-    assert launched.stdout == f"3, {taken}\n"
-    assert "Warning" not in launched.stderr
+    assert machine.launch().stdout == f"{taken}\n"
 
 
 def test_a_version_that_pyenv_has_not_selected_is_found(machine):
-    machine.add("python3.12", "#!/bin/sh\nexit 127\n")
-    machine.add_python("hidden", 12)
-    machine.add("pyenv", f'#!/bin/sh\n[ "$PYENV_VERSION" = 3.12 ] && echo "{machine.bin}/hidden"\n')
-    assert machine.launch().stdout == "3, 12\n"
+    machine.add("python3.14", "#!/bin/sh\nexit 127\n")
+    machine.add_python("hidden", 14)
+    machine.add("pyenv", f'#!/bin/sh\n[ "$PYENV_VERSION" = 3.14 ] && echo "{machine.bin}/hidden"\n')
+    assert machine.launch().stdout == "hidden\n"
 
 
 @pytest.mark.parametrize("variables", [{}, {"PYTHON": "python3"}])
 def test_without_a_python_that_works_the_need_is_named(machine, variables):
-    machine.add_python("python3", 10)
     launched = machine.launch(**variables)
-    assert launched.returncode == 1 and "needs Python 3.11 to 3.14" in launched.stderr
+    assert launched.returncode == 1 and "needs Python 3.14" in launched.stderr
 
 
 def test_the_users_choice_wins(machine):
-    machine.add_python("python3.13", 13)
-    launched = machine.launch("slurm.sh", PYTHON="python3")
-    assert launched.stdout == "3, 11\n"
-    assert "and unset PYTHON" in launched.stderr
+    machine.add_python("python3.14", 14)
+    machine.add_python("mine", 14)
+    assert machine.launch("slurm.sh", PYTHON="mine").stdout == "mine\n"
 
 
-def test_a_gpu_machine_is_told_the_next_step_until_it_has_a_newer_python(machine):
-    machine.add("nvidia-smi")
-    assert "install Python 3.12 or newer" in machine.launch().stderr
-
-    machine.add_python("python3.12", 12)
-    venv, launched = machine.folder / "my clone" / ".venv", machine.launch()
-    assert launched.stdout == "3, 11\n"
-    assert f"delete {venv}; the next launch makes it again with {machine.bin}/python3.12" in launched.stderr
-
-    shutil.rmtree(venv)
+def test_an_environment_of_an_older_python_is_named_and_kept(machine):
+    machine.add_python("python3.14", 14)
+    machine.add_python("old", 11)
+    venv = machine.folder / "my clone" / ".venv"
+    subprocess.run([machine.bin / "old", "-m", "venv", venv], check=True)
     launched = machine.launch()
-    assert launched.stdout == "3, 12\n" and "Warning" not in launched.stderr
+    assert launched.returncode == 1 and f"{venv} does not have Python 3.14" in launched.stderr and venv.exists()

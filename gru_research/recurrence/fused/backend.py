@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from gru_research.recurrence.fused import driver
 from gru_research.recurrence.fused.kernel import FusedKernel, padded_size
 from gru_research.recurrence.fused.plan import Limits, Tiling, borrowed, choose_plan, fit, plans
@@ -17,8 +19,9 @@ from gru_research.recurrence.kernels.work import PaddedSize
 from gru_research.recurrence.step import Loop, Step, Unrolled
 
 WIDEST = 1024
-# The device on which the packaged table was made.
+# The device and the JAX with which the packaged table was made.
 H100 = Limits(multiprocessors=132, shared_bytes=227 * 1024)
+_TABLES_JAX = (0, 11)
 # Two kernels that each held a part of the device would spin for ever. XLA runs one at a time unless told otherwise.
 _CONCURRENCY_FLAG = re.compile(
     r"xla_gpu_command_buffer_scheduling_mode=CONCURRENT\w*|xla_gpu_graph_enable_concurrent_region(?!=(false|0))",
@@ -114,7 +117,13 @@ def unproven(step: Step, loops: Sequence[Loop]) -> Obstacle | None:
     """Why `auto` should not pick the kernel where it could run, or None."""
     device, size = current_device(), padded_size(loops)
     limits = limits_of(device)
-    if entry := tuned(step, loops) or _packaged(step, loops, limits):
+    entry = tuned(step, loops)
+    if not entry and jax.__version_info__[:2] != _TABLES_JAX:
+        return Obstacle(
+            f"the fused kernel has not been proved under JAX {jax.__version__}",
+            f"Run `gru-research tune` once, or take a JAX under which it has. {requirements.getting_jax()}",
+        )
+    if entry := entry or _packaged(step, loops, limits):
         return table.untuned("fused", step, loops[0], device, entry) if entry.fault else None
     # The scan catches up only where the kernel must take rows in turns, which a larger step does sooner.
     at_once = all(plans(each, size, limits)[0].rounds == 1 for each in _both_ways(step, loops))

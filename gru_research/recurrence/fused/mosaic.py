@@ -1,4 +1,4 @@
-"""The fused kernel's operations in Pallas Mosaic GPU, for Hopper and JAX 0.11."""
+"""The fused kernel's operations in Pallas Mosaic GPU, for Hopper."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""The operations that all kernels use, in Pallas Mosaic GPU for JAX 0.11. Only files of this name import Pallas."""
+"""The operations that all kernels use, in Pallas Mosaic GPU. Only files of this name import Pallas."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from jaxlib.mlir.dialects import llvm
 
 from gru_research.recurrence.kernels.device import Index, Mbarriers, Ref, Refs, Scratch, SharedBuffer, Tile
 
-# Untyped, because type checks also run against JAX 0.10, where some of these functions differ.
+# Untyped, because these functions differ between the versions of JAX that the kernels take.
 plgpu: Any = mosaic_gpu
 
 THREADS = 128  # In a warpgroup.
@@ -42,7 +42,11 @@ class MosaicDevice:
         return plgpu.load(ref, layout=self.layout(ref.shape), optimized=False)
 
     def write(self, ref: Ref, tile: Tile) -> None:
-        ref[...] = tile
+        # From 0.12 on, JAX refuses an assignment to global memory that covers only parts of cache lines, as a tile may.
+        if hasattr(plgpu, "store") and ref.at[...].memory_space != plgpu.SMEM:
+            plgpu.store(ref, tile, optimized=False)
+        else:
+            ref[...] = tile
 
 
 def assembly(text: str, constraints: str = "", *operands: Any) -> None:

@@ -4,8 +4,10 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -44,6 +46,16 @@ REWRITES: dict[str, Callable[..., Array]] = {
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "square": lambda x: x * x,
 }
+
+
+def called(equation: Any) -> Any:
+    """The jaxpr that stands for one of the `CALLS`."""
+    jaxpr = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+    origin = getattr(jaxpr, "jaxpr", jaxpr).debug_info
+    # JAX computes this, in the derivative of `erf`, from the bits of its argument.
+    if origin.func_name == "exp_neg_sq" and Path(origin.func_filename).is_relative_to(jax.__path__[0]):
+        return jax.make_jaxpr(lambda x: lax.exp(-x * x))(equation.invars[0].aval)
+    return jaxpr
 
 
 def without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -45,22 +45,18 @@ def capability(device: Any) -> tuple[int, ...]:
 
 def jax_obstacle(device: Any) -> Obstacle | None:
     """Why this JAX can run no kernel on a GPU, or None."""
-    if jax.__version_info__[:2] != (0, 11) or jax.__version_info__ < (0, 11, 2):
-        return Obstacle(f"the kernel needs JAX 0.11.2 or a later 0.11, and this is {jax.__version__}", _getting_jax())
+    if not (0, 11, 2) <= jax.__version_info__ < (0, 13):
+        return Obstacle(f"the kernel is written for JAX 0.11.2 to 0.12, and this is {jax.__version__}", getting_jax())
     if not hasattr(device, "core_count") or not hasattr(device, "shared_memory_per_block_optin"):
         return Obstacle(
             "the device does not report its multiprocessors and shared memory",
-            f"JAX's CUDA plugin may be older than JAX. {_getting_jax()}",
+            f"JAX's CUDA plugin may be older than JAX. {getting_jax()}",
         )
     return None
 
 
-def _getting_jax() -> str:
-    if sys.version_info < (3, 12):
-        return (
-            "That JAX needs Python 3.12 or newer, so install gru_research again under one. "
-            "With the launchers, delete .venv and run them with PYTHON set to its path."
-        )
+def getting_jax() -> str:
+    """How to get the JAX with which the kernels have run on a GPU."""
     return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', 'jax[cuda12]>=0.11.2,<0.12'])}"
 
 

@@ -18,6 +18,7 @@ from gru_research.recurrence.kernels.primitives import (
     RESHAPES,
     REWRITES,
     TRANSPARENT,
+    called,
     objection,
     without_leading_ones,
 )
@@ -105,9 +106,9 @@ class _Flattener:
         return [*map(read, jaxpr.outvars)]
 
     def equation(self, equation: Any, operands: list[Value]) -> list[Value]:
-        name, params = equation.primitive.name, equation.params
+        name = equation.primitive.name
         if name in CALLS:
-            return self.call(params.get("jaxpr") or params["call_jaxpr"], operands)
+            return self.call(called(equation), operands)
         if name == "reduce_sum":
             return [self.sum(equation, *operands)]
         if not any(isinstance(value, _Terms) for value in operands):

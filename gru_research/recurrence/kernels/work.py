@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
+from jax.typing import DTypeLike
 
 from gru_research.recurrence.kernels.device import Device, Index, Ref, Refs, Tile
 from gru_research.recurrence.kernels.passes import KernelPass
@@ -40,7 +41,7 @@ def tile_inputs(kernel_pass: KernelPass, arrays: Mapping[str, Array], units: int
 def tile_outputs(kernel_pass: KernelPass, size: PaddedSize, with_operands: bool) -> dict[str, ShapeDtypeStruct]:
     """The last value of what is carried, all that is written, and perhaps the operands of the products."""
 
-    def array(steps: int, gates: int, dtype: jnp.dtype) -> ShapeDtypeStruct:
+    def array(steps: int, gates: int, dtype: DTypeLike) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((size.instances, steps, size.rows, gates * size.width), dtype)
 
     # An array's last gate comes last, and sets its width.

@@ -1,4 +1,4 @@
-"""The local kernel's operations in Pallas Mosaic GPU, for compute capability 8.0 and later, and JAX 0.11."""
+"""The local kernel's operations in Pallas Mosaic GPU, for compute capability 8.0 and later."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,9 @@ from jaxlib.mlir.dialects import arith, gpu
 from gru_research.recurrence.kernels.device import Body, Ref, Refs, Scratch, Tile
 from gru_research.recurrence.kernels.mosaic import THREADS, MosaicDevice, assembly, call_kernel, plgpu
 from gru_research.recurrence.local.device import ROWS, UNITS, Grid
+
+# From 0.12 on, JAX asks whether inline code writes to a reference.
+_ONLY_READ = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 
 def _side_by_side(layout: Any) -> Any:
@@ -40,7 +43,7 @@ class Ampere(MosaicDevice):
         barrier()
 
     def prefetch(self, ref: Ref) -> None:
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+        @plgpu.inline_mgpu(arg_types=(_ONLY_READ,))
         def touch(_: Any, tile: Any) -> None:
             def constant(value: int) -> Any:
                 return mosaic.c(value, ir.IndexType.get())

@@ -47,8 +47,8 @@ print(*(backends.obstacle(name, None, []) for name in backends.KERNELS), "jax.ex
     [
         (None, "compute_capability", "10.0", "needs a Hopper GPU"),
         (None, "compute_capability", "gfx942", "needs a Hopper GPU"),
-        (jax, "__version_info__", (0, 10, 2), "needs JAX 0.11"),
-        (jax, "__version_info__", (0, 12, 0), "needs JAX 0.11"),
+        (jax, "__version_info__", (0, 10, 2), "written for JAX 0.11"),
+        (jax, "__version_info__", (0, 13, 0), "written for JAX 0.11"),
         (backend.os, "environ", {"XLA_FLAGS": "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"}, "same time"),
         (backend.os, "environ", {"XLA_FLAGS": "--xla_gpu_graph_enable_concurrent_region"}, "same time"),
         (driver, "under_mps", lambda _: True, "MPS"),

@@ -13,7 +13,6 @@ from gru_research.tuning.loops import make_decoder, make_loop, with_gradients
 from tests.recurrence.kernels import cases
 from tests.recurrence.kernels.cases import EVERY_CONTROL, H100, count_kernels
 
-pytestmark = cases.needs_pallas
 # Two barriers, none, learned vectors, an operand of two gates, a state of two gates, and heads.
 STRUCTURES = ("gru_2014", "min_gru", "peephole_lstm", "cornn", "projected_lstm", "slstm")
 

@@ -5,7 +5,6 @@ import contextlib
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from gru_research.cells.catalogue import BUILT_IN
 from gru_research.cells.definition import Cell
@@ -17,8 +16,6 @@ from gru_research.tuning.loops import in_float32, sized, with_gradients
 EVERY_CONTROL = ("mask", "resets", "scale", "hold")
 NORMALISED = ("ln_gru", "ln_lstm")
 ELIGIBLE = [name for name in BUILT_IN if name not in (*NORMALISED, "on_lstm", "mlstm", "deltanet")]
-
-needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernel is written for JAX 0.11.2")
 
 
 def as_cell(function):

@@ -1,7 +1,6 @@
 """Which kernel `auto` picks, and what it says when a GPU takes the scan. The devices are stand-ins."""
 
 import logging
-import types
 
 import jax
 import numpy as np
@@ -14,7 +13,6 @@ from gru_research.recurrence.fused import backend, driver
 from gru_research.recurrence.fused.plan import Tiling
 from gru_research.recurrence.kernels import requirements, table
 from gru_research.tuning.loops import make_decoder, make_loop, sized
-from tests.recurrence.kernels.cases import needs_pallas
 
 GRU = BUILT_IN["gru"].sized(256, 256)
 A100 = {"device_kind": "NVIDIA A100", "compute_capability": "8.0", "core_count": 108}
@@ -39,12 +37,13 @@ def tuned(cell=GRU, steps=8, width=256):
     return make_loop(cell, steps, 64, width)
 
 
-@pytest.mark.parametrize(("python", "remedy"), [((3, 11), "delete .venv"), ((3, 12), "'jax[cuda12]>=0.11.2,<0.12'")])
-def test_the_remedy_for_an_old_jax_depends_on_python(gpu, warnings, monkeypatch, python, remedy):
-    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    monkeypatch.setattr(requirements, "sys", types.SimpleNamespace(version_info=python, executable="python"))
+@pytest.mark.parametrize(("version", "remedy"), [((0, 13, 0), "pip"), ((0, 12, 2), "gru-research tune")])
+def test_the_packaged_table_proves_nothing_of_another_jax(gpu, warnings, monkeypatch, version, remedy):
+    monkeypatch.setattr(jax, "__version_info__", version)
     (warning,) = warnings(GRU, tuned(), tuned())
-    assert "needs JAX 0.11.2" in warning and remedy in warning
+    assert remedy in warning and "'jax[cuda12]>=0.11.2,<0.12'" in warning
+    note(gpu, "fused", 256)
+    assert chosen(width=256) == ("fused" if version < (0, 13) else "scan")
 
 
 @pytest.mark.parametrize(
@@ -167,7 +166,6 @@ def test_a_damaged_entry_proves_nothing(gpu, caplog, content):
     assert chosen() == "scan" and f"{file} cannot be read" in caplog.text
 
 
-@needs_pallas
 def test_the_tilings_that_were_tuned_here_are_used(gpu):
     assert backend.kernel(GRU, [tuned()])[2:] == (Tiling(8, 1), Tiling(8, 4))
     note(gpu, "fused", 256, tilings=(Tiling(16, 2), Tiling(16, 1)))

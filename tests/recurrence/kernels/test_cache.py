@@ -17,8 +17,6 @@ from gru_research.recurrence.local.kernel import LocalKernel
 from gru_research.tuning.loops import make_loop, with_gradients
 from tests.recurrence.kernels import cases
 
-pytestmark = cases.needs_pallas
-
 
 @dataclasses.dataclass(eq=False)
 class Counting:

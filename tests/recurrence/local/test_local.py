@@ -96,7 +96,6 @@ def test_what_it_cannot_run_is_refused(gpu):
         assert (obstacle(GRU, [make_loop(GRU)]) is None) == served
 
 
-@cases.needs_pallas
 @pytest.mark.parametrize(
     ("capability", "cell", "width"),
     [
@@ -116,7 +115,6 @@ def test_it_lowers_for_each_generation(monkeypatch, capability, cell, width):
     assert cases.count_kernels(run, [make_loop(cell, width=width, controls=EVERY_CONTROL)]) == 2
 
 
-@cases.needs_pallas
 def test_interpreter_agrees_and_finds_no_race(monkeypatch):
     """The interpreter has no `mma` and no assembly, so a plain product and an mbarrier stand in for them."""
     from gru_research.recurrence.local.mosaic import Ampere, launch, plgpu
