@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import optax
 
 from gru_research.core import options
-from gru_research.core.arguments import Function
 from gru_research.core.errors import UserError
 from gru_research.core.noise import Rate
 from gru_research.core.registry import Registry
@@ -23,9 +22,9 @@ _DEFAULT_RATE = 2e-3
 
 
 @overload
-def optimizer(function: Function, /) -> Function: ...
+def optimizer[Function: Callable[..., Any]](function: Function, /) -> Function: ...
 @overload
-def optimizer(*, default_rate: float) -> Callable[[Function], Function]: ...
+def optimizer[Function: Callable[..., Any]](*, default_rate: float) -> Callable[[Function], Function]: ...
 def optimizer(function: Any = None, /, *, default_rate: float = _DEFAULT_RATE) -> Any:
     """Registers a function that returns an optax transformation, so that `optimizer.name` can name it.
 
@@ -49,7 +48,7 @@ def optimizer(function: Any = None, /, *, default_rate: float = _DEFAULT_RATE) -
     return OPTIMIZERS.add(function.__name__, function)
 
 
-def schedule(function: Function) -> Function:
+def schedule[Function: Callable[..., Any]](function: Function) -> Function:
     """Registers a function that returns an optax schedule, so that `optimizer.schedule` can name it.
 
     >>> @schedule
