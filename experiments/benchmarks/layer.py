@@ -8,6 +8,8 @@ Writes `docs/results/layer-DEVICE.md` and a plot beside it. Two CPU cores take a
 import functools
 import importlib.util
 import itertools
+import re
+import shlex
 import statistics
 import sys
 from collections.abc import Callable, Sequence
@@ -169,7 +171,7 @@ def report(rows: Sequence[Row], folder: Path, workers: int) -> Path:
     packages = ["jax", "flax", *(["torch"] if any(EAGER in row.ms for row in rows) else [])]
     sections = [
         "# One layer",
-        measure.provenance(" ".join(["python -m experiments.benchmarks.layer", *sys.argv[1:]]), packages),
+        measure.provenance(shlex.join(["python", "-m", "experiments.benchmarks.layer", *sys.argv[1:]]), packages),
         "A row is forward and backward unless it says otherwise, with the input projection. "
         f"JAX systems keep float32 weights and multiply in {compute_dtype()}; "
         "PyTorch is shown at its fastest precision. A dash means that a system cannot run the row, or cannot tell.",
@@ -188,15 +190,15 @@ def report(rows: Sequence[Row], folder: Path, workers: int) -> Path:
 
 
 def main(arguments: Sequence[str]) -> None:
-    """Runs the cases whose names contain `--only`."""
+    """Runs the cases whose names match `--only`."""
     if len(arguments) > 1:
         sys.exit(f"Unexpected argument {arguments[1]!r}.")
     processes.share_the_gpu()
-    cases = [case for case in CASES if flags.FLAGS.only in f"{case.group} {case}"]
+    cases = [case for case in CASES if re.search(flags.FLAGS.only, f"{case.group} {case}")]
     if measure.SMALL:
         cases = [*{case.group: case._replace(steps=3, rows=2, width=16) for case in cases}.values()]
     if not cases:
-        sys.exit(f"No case contains {flags.FLAGS.only!r}. The cases are: {'; '.join(map(str, CASES))}.")
+        sys.exit(f"No case matches {flags.FLAGS.only!r}. The cases are: {'; '.join(map(str, CASES))}.")
     prepare_one, rows = functools.partial(prepare_case, flags.FLAGS.also, flags.FLAGS.repeats), []
     workers = flags.FLAGS.workers or processes.default_workers()
     for case, row in zip(cases, measure.apart(prepare_one, cases, workers, timeout=600), strict=True):
@@ -211,7 +213,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    flags.DEFINE_string("only", "", "Runs only the cases that contain this, such as 'gru 50, 64, 256' or 'narrow'.")
+    flags.DEFINE_string("only", "", "A pattern for the cases to run, such as 'gru 50, 64, 256' or 'narrow|heads'.")
     flags.DEFINE_integer("repeats", None, "Samples of each system; 1 to 9 on a CPU and 7 elsewhere.", lower_bound=1)
     flags.DEFINE_integer("workers", None, "Rows that compile at a time; on a GPU, one for each core.", lower_bound=1)
     flags.DEFINE_list("also", "", "Backends to time besides auto, such as scan,fused,local.")

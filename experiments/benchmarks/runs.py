@@ -39,7 +39,6 @@ class Case(NamedTuple):
     preset: str
     settings: dict[str, Any]
     caches: tuple[str, ...] = ("cold", "warm")
-    xla_flags: str = ""
     first_step_only: bool = False
 
 
@@ -52,13 +51,7 @@ def _cases(on_gpu: bool) -> list[Case]:
     first = ours._replace(name="Ours, to the first step", first_step_only=True)
     cases = [first, ours, ours._replace(name=_TWIN, caches=("-",))]
     if on_gpu or measure.SMALL:
-        cases += [
-            ours._replace(name="Ours, with no autotuning", caches=("cold",), xla_flags="--xla_gpu_autotune_level=0"),
-            first._replace(
-                name="Ours on the scan, to the first step", settings=first.settings | {"model.backend": "scan"}
-            ),
-            Case("Ours", "multi30k", small),
-        ]
+        cases.append(Case("Ours", "multi30k", small, caches=("cold",)))
     return [case for case in cases if case.name != _TWIN or importlib.util.find_spec("torch")]
 
 
@@ -84,7 +77,7 @@ def _ours(case: Case, folder: Path, cache: str) -> Row:
     settings = case.settings | ({"train.log_every": 1} if case.first_step_only else {})
     command = [sys.executable, "-m", "gru_research", "train", f"--workdir={folder / cache}", f"--config={case.preset}"]
     command += [f"--config.{key}={value}" for key, value in settings.items()]
-    environment = {"GRU_RESEARCH_CACHE": str(folder / "cache"), "XLA_FLAGS": case.xla_flags}
+    environment = {"GRU_RESEARCH_CACHE": str(folder / "cache")}
     first, whole, _ = _timed(command, environment, case.first_step_only)
     if case.first_step_only:
         return {"First step, s": first}
@@ -128,6 +121,7 @@ def main() -> None:
     for case, found in zip(cases, measure.apart(prepare, cases, 1, timeout=1200), strict=True):
         if isinstance(found, Failure):
             sys.exit(f"{case.name}: {found.reason}")
+        print(*found, sep="\n", file=sys.stderr)
         rows += found
     packages = ["jax", "flax", *(["torch"] if any(case.name == _TWIN for case in cases) else [])]
     text = (

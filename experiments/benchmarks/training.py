@@ -89,9 +89,8 @@ def main() -> None:
     processes.share_the_gpu()
     on_gpu, best = jax.default_backend() == "gpu", dict[str, Row]()
     names, systems = zip(*_systems(on_gpu), strict=True)
-    found = list(zip(names, measure.apart(prepare, systems, 1, timeout=1200), strict=True))
-    print(*found, sep="\n", file=sys.stderr)
-    for name, row in found:
+    for name, row in zip(names, measure.apart(prepare, systems, 1, timeout=1200), strict=True):
+        print(name, row, file=sys.stderr)
         if isinstance(row, Failure):
             sys.exit(f"{name}: {row.reason}")
         best[name] = max(row, best.get(name, row), key=lambda row: row[SPEED])
