@@ -42,8 +42,8 @@ class MosaicDevice:
         return plgpu.load(ref, layout=self.layout(ref.shape), optimized=False)
 
     def write(self, ref: Ref, tile: Tile) -> None:
-        # From 0.12 on, JAX refuses an assignment to global memory that covers only parts of cache lines, as a tile may.
-        if hasattr(plgpu, "store") and ref.at[...].memory_space != plgpu.SMEM:
+        # From 0.12 on, JAX refuses an assignment with bank conflicts, or one that covers only parts of cache lines.
+        if hasattr(plgpu, "store"):
             plgpu.store(ref, tile, optimized=False)
         else:
             ref[...] = tile

@@ -58,6 +58,13 @@ class Ampere(MosaicDevice):
 
         touch(ref)
 
+    def write(self, ref: Ref, tile: Tile) -> None:
+        """Shared memory holds only operands. They are swizzled, and an assignment avoids bank conflicts there."""
+        if ref.at[...].memory_space == plgpu.SMEM:
+            ref[...] = tile
+        else:
+            super().write(ref, tile)
+
     def read_operand(self, ref: Ref) -> Tile:
         return plgpu.load(ref, layout=_side_by_side(plgpu.Layout.MMA_LHS))
 
