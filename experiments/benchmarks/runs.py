@@ -39,6 +39,7 @@ class Case(NamedTuple):
     preset: str
     settings: dict[str, Any]
     caches: tuple[str, ...] = ("cold", "warm")
+    xla_flags: str = ""
     first_step_only: bool = False
 
 
@@ -51,7 +52,13 @@ def _cases(on_gpu: bool) -> list[Case]:
     first = ours._replace(name="Ours, to the first step", first_step_only=True)
     cases = [first, ours, ours._replace(name=_TWIN, caches=("-",))]
     if on_gpu or measure.SMALL:
-        cases.append(Case("Ours", "multi30k", small, caches=("cold",)))
+        cases += [
+            ours._replace(name="Ours, with no autotuning", caches=("cold",), xla_flags="--xla_gpu_autotune_level=0"),
+            first._replace(
+                name="Ours on the scan, to the first step", settings=first.settings | {"model.backend": "scan"}
+            ),
+            Case("Ours", "multi30k", small),
+        ]
     return [case for case in cases if case.name != _TWIN or importlib.util.find_spec("torch")]
 
 
@@ -77,7 +84,7 @@ def _ours(case: Case, folder: Path, cache: str) -> Row:
     settings = case.settings | ({"train.log_every": 1} if case.first_step_only else {})
     command = [sys.executable, "-m", "gru_research", "train", f"--workdir={folder / cache}", f"--config={case.preset}"]
     command += [f"--config.{key}={value}" for key, value in settings.items()]
-    environment = {"GRU_RESEARCH_CACHE": str(folder / "cache")}
+    environment = {"GRU_RESEARCH_CACHE": str(folder / "cache"), "XLA_FLAGS": case.xla_flags}
     first, whole, _ = _timed(command, environment, case.first_step_only)
     if case.first_step_only:
         return {"First step, s": first}

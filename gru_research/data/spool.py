@@ -34,7 +34,7 @@ class Spool:
         return len(self.filled)
 
     def _read(self, start: int, stop: int) -> bytes:
-        first, end = self._offsets[[start, stop]].tolist()
+        first, end = int(self._offsets[start]), int(self._offsets[stop])
         self._file.seek(first)
         return self._file.read(end - first)
 

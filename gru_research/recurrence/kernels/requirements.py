@@ -56,7 +56,7 @@ def jax_obstacle(device: Any) -> Obstacle | None:
 
 
 def getting_jax() -> str:
-    """How to get the JAX with which the kernels have run on a GPU."""
+    """How to get the JAX with which the fused kernel has run on a GPU."""
     return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', 'jax[cuda12]>=0.11.2,<0.12'])}"
 
 
