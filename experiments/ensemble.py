@@ -61,8 +61,7 @@ def main(_: Sequence[str]) -> None:
     prepare_process()
     logging.set_verbosity(logging.WARNING)
     runs = [run.path for run in find_runs(flags.FLAGS.workdir) if read_status(run).name == "finished"]
-    files = [("tok", "test", language) for language in multi30k.LANGUAGES]
-    sources, references = read_parallel([multi30k.local_file(*file) or multi30k.download(*file) for file in files])
+    sources, references = read_parallel(multi30k.pair_of_files("tok", "test"))
     config = load(runs[0]).config
     parts = [
         "# Ensembles",

@@ -30,7 +30,12 @@ def local_file(form: str, split: str, language: str) -> Path | None:
     return plain if plain.exists() else plain.with_name(plain.name + ".gz")
 
 
-def download(form: str, split: str, language: str) -> Path:
+def pair_of_files(form: str, split: str, languages: tuple[str, str] = LANGUAGES) -> list[Path]:
+    """The source and the target of a split: those on this machine, or else downloaded."""
+    return [local_file(form, split, language) or _download(form, split, language) for language in languages]
+
+
+def _download(form: str, split: str, language: str) -> Path:
     """The file in the cache, fetched if it is not there yet."""
     import requests  # Most commands download nothing, and should not wait for this import.
 

@@ -114,16 +114,12 @@ def _named_corpus(config: DataConfig) -> Source:
 
 
 def _multi30k(form: str, languages: tuple[str, str]) -> Source:
-    local = {split: [multi30k.local_file(form, split, language) for language in languages] for split in SPLITS}
-
     def read() -> dict[str, Iterable[Pair]]:
-        def files(split: str) -> list[Path]:
-            return [local[split][side] or multi30k.download(form, split, languages[side]) for side in (0, 1)]
-
-        return {split: _plain_pairs(files(split)) for split in SPLITS}
+        return {split: _plain_pairs(multi30k.pair_of_files(form, split, languages)) for split in SPLITS}
 
     # The address of a download names a commit, so the text behind it never changes.
-    identity = [file_digest(str(path)) for paths in local.values() for path in paths if path]
+    local = (multi30k.local_file(form, split, language) for split in SPLITS for language in languages)
+    identity = [file_digest(str(path)) for path in local if path]
     return Source(f"multi30k/{form}", identity, read, lambda: Direction(languages))
 
 
