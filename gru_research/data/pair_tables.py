@@ -9,6 +9,7 @@ from gru_research.core.errors import UserError
 from gru_research.core.text import BOUNDARY
 from gru_research.data.config import NAME_THE_COLUMNS, DataConfig
 from gru_research.data.pairs import Pair
+from gru_research.formats.contents import differ_in_length
 from gru_research.formats.delimited import read_tsv
 from gru_research.formats.sentences import Header, SentenceTable
 from gru_research.formats.tables import MARKUP_ENDINGS, ending_of, read_rows
@@ -90,7 +91,19 @@ class PairTable:
         for side in (0, 1):
             chosen[side] = self._by_side(side, chosen) if chosen[side] is None else chosen[side]
         spare = iter(self._by_position(chosen) if None in chosen else ())
-        return [next(spare) if column is None else column for column in chosen]
+        columns = [next(spare) if column is None else column for column in chosen]
+        for column, name in zip(columns, self._names, strict=True):
+            if not name:
+                self._check_content(column, columns)
+        return columns
+
+    def _check_content(self, column: int, pair: list[int]) -> None:
+        """Refuses a column that only its name or its place makes a side of the `pair`."""
+        table = self._table
+        table.check_flat(column, f"If they are the text: {NAME_THE_COLUMNS}")
+        has_rival = any(table.contents[other] == "text" for other in table.sentences if other not in pair)
+        if has_rival and table.contents[column] not in ("text", "empty") and not table.headings[column].language:
+            raise table.doubt(f"column {column + 1} does not seem to hold sentences.", NAME_THE_COLUMNS)
 
     def _by_language(self, side: int, chosen: int | None) -> int | None:
         table, key = self._table, f"data.{_SIDES[side]}_language"
@@ -140,7 +153,8 @@ class PairTable:
             raise table.doubt("there is one column, and pairs need two.", "Tabs separate them in a TSV.")
         has_names = any(table.headings[column].is_usual for column in free)
         # By custom the pair comes first, and any further text is a note.
-        if len(free) > missing and not has_names and {0, 1} <= {*free, *chosen}:
+        pair_is_first = {0, 1} <= {*free, *chosen} and not differ_in_length(table.sample, 0, 1)
+        if len(free) > missing and not has_names and pair_is_first:
             free = [column for column in free if column < 2]
         if len(free) != missing:
             has_languages = any(table.headings[column].language for column in free)

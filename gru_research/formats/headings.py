@@ -78,7 +78,9 @@ def parse_heading(name: str) -> Heading:
         language = language or rest[0]
     # A variety is joined to a code, as in `zh-CN`, or stands in brackets. "It is" names no Italian.
     is_usual = not rest or (bool(language) and (len(rest) == 1 or " " not in name or name.endswith(")") or bool(side)))
-    if not is_usual:
+    # An `original_target` is neither the usual source nor the usual target.
+    has_two_sides = {"source", "target"} <= {_SIDES.get(word) for word in words}
+    if has_two_sides or not is_usual:
         return Heading(side, author=author)
     return Heading(side, language, tuple(rest[1:]), author, is_usual=True)
 

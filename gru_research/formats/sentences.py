@@ -1,21 +1,18 @@
 """A table of sentences: its header, and the columns that hold them. In doubt, it shows the first row and asks."""
 
 import itertools
-import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
 from gru_research.core.errors import UserError, unknown
 from gru_research.core.text import BOUNDARY, PathLike
+from gru_research.formats.contents import content_of
 from gru_research.formats.headings import Heading, parse_heading
 from gru_research.formats.rows import Row, caseless
 
 Header = Literal["auto", "yes", "no"]
 
 _SAMPLE_ROWS, _MOST_TITLE_ROWS, _MOST_WORDS_IN_A_NAME = 1000, 10, 3
-_NUMBER = re.compile(r"[-+−#]?[.,]?\d[\d.,:/'-]*(e[-+]?\d+)? ?%?|\d{4}-\d\d-\d\d[ T]\d.*|nan|n/a", re.IGNORECASE)
-_ID = re.compile(r"(?=\D*\d)[!-~]+|https?://\S+|[0-9a-f]{8,}")
-_LABEL = re.compile(r"[\w-]+", re.ASCII)
 
 
 class SentenceTable:
@@ -31,6 +28,7 @@ class SentenceTable:
         first: The header, or else the first row with text.
         sample: The first rows of data that have text.
         headings: What the header says of each column.
+        contents: What the sample has in each column.
         sentences: The columns that hold sentences, and not ids, scores or other notes.
     """
 
@@ -49,6 +47,7 @@ class SentenceTable:
         self.first = found or next(iter(filled), Row(1, []))
         self.sample = [row for row in data if _filled_cells(row) and not self.is_header(row)]
         self.headings = [parse_heading(cell) if found else Heading() for cell in self.first.cells]
+        self.contents = [content_of(self.sample, column) for column in range(len(self.headings))]
         self.sentences = self._sentence_columns()
 
     def is_header(self, row: Row) -> bool:
@@ -56,18 +55,32 @@ class SentenceTable:
         return self.has_header and not self.first.is_names and row.cells == self.first.cells
 
     def _sentence_columns(self) -> list[int]:
-        kinds = [_kind(self.sample, column) for column in range(len(self.headings))]
-        # Where nothing else is there, as in a list of made-up words, short cells are the sentences.
-        is_text = [kind == "text" if "text" in kinds else kind in ("id", "label") for kind in kinds]
+        columns = list(zip(self.headings, self.contents, strict=True))
+        texts = [heading for heading, content in columns if content == "text" and not heading.is_note]
+        wanted = {"text"} if len(texts) > 1 else {"text", "formula", "nested"}
+        if not wanted & set(self.contents):
+            # Where nothing else is there, as in a list of made-up words, short cells are the sentences.
+            wanted = {"id", "label"}
+        # Beside a `text` and its `translation`, a `source` that holds a few labels says where they came from.
+        has_named_pair = sum(heading.is_usual for heading in texts) > 1
 
-        def holds_sentences(column: int, heading: Heading) -> bool:
+        def holds_sentences(column: int) -> bool:
+            heading, content = columns[column]
             if heading.tag in ("id", "no", "nr") and not heading.side:
                 # These are also the codes of Indonesian, Norwegian and Ndebele.
-                return is_text[column] and any(" " in row.at(column) for row in self.sample)
+                return content in wanted and any(" " in row.at(column) for row in self.sample)
             is_named = heading.is_usual and bool(heading.side or heading.language)
-            return is_named or (is_text[column] and not heading.is_note)
+            if heading.side and has_named_pair:
+                return content in ("text", "nested", "empty")
+            return is_named or (content in wanted and not heading.is_note)
 
-        return [column for column, heading in enumerate(self.headings) if holds_sentences(column, heading)]
+        return list(filter(holds_sentences, range(len(columns))))
+
+    def check_flat(self, column: int, advice: str) -> None:
+        """Refuses a column of lists or objects, whose brackets would be taken for words."""
+        if self.contents[column] == "nested":
+            problem = f"column {column + 1} holds lists or objects, as in {self.sample[0].at(column)[:40]!r}."
+            raise self.doubt(problem, f"Give each sentence a column of its own. {advice}".strip())
 
     def column(self, name: str, advice: str) -> int:
         """The column with a number from 1, or with a name in the header."""
@@ -118,22 +131,6 @@ def _filled_cells(row: Row) -> list[str]:
     return [cell for cell in row.cells if cell and cell != BOUNDARY]
 
 
-def _kind(rows: Sequence[Row], column: int) -> Literal["empty", "number", "id", "label", "text"]:
-    """What nearly all the cells of a column are."""
-    cells = [cell for row in rows if (cell := row.at(column)) and cell != BOUNDARY]
-
-    def mostly(pattern: re.Pattern[str]) -> bool:
-        return sum(bool(pattern.fullmatch(cell)) for cell in cells) >= 0.8 * len(cells)
-
-    if not cells:
-        return "empty"
-    if mostly(_NUMBER):
-        return "number"
-    if mostly(_ID):
-        return "id"
-    return "label" if len(cells) > 1 and len(set(cells)) <= max(len(cells) // 3, 1) and mostly(_LABEL) else "text"
-
-
 def _find_header(filled: Sequence[Row], header: Header, names: Collection[str]) -> Row | None:
     """The header among the first rows with text. Titles may stand above it."""
     if not filled or filled[0].is_names:
@@ -146,19 +143,19 @@ def _find_header(filled: Sequence[Row], header: Header, names: Collection[str]) 
     # A title has fewer cells than the table.
     first = next(row for row in top if len(_filled_cells(row)) >= min(2, max(len(_filled_cells(x)) for x in top)))
     rows = top[top.index(first) :]
-    has_numbers = _heads_numbers(first, filled[filled.index(first) + 1 :])
+    below = filled[filled.index(first) + 1 :]
+    has_numbers = _heads_numbers(first, below)
     # The names of groups of columns may stand above those of the columns.
     has_groups = has_numbers or len(_filled_cells(first)) < len(first.cells)
     for row in rows:
+        if set(names) & set(map(caseless, row.cells)):
+            return row
         headings = [parse_heading(cell) for cell in _filled_cells(row)]
         has_sides = {"source", "target"} <= {heading.side for heading in headings if heading.is_usual}
-        if (
-            set(names) & set(map(caseless, row.cells))
-            or has_sides
-            or (row in rows[: 1 + has_groups] and _are_names(headings))
-        ):
+        has_names = has_sides or (row in rows[: 1 + has_groups] and _are_names(headings))
+        if has_names and not _has_a_label(row, filled):
             return row
-    return first if names or header == "yes" or has_numbers else None
+    return first if names or header == "yes" or has_numbers or _counts_columns(first, below) else None
 
 
 def _titles(top: Sequence[Row]) -> int:
@@ -181,5 +178,22 @@ def _are_names(headings: Sequence[Heading]) -> bool:
 def _heads_numbers(first: Row, below: Sequence[Row]) -> bool:
     """Whether a row of short cells has a word above a column of numbers."""
     is_short = all(len(cell.split()) <= _MOST_WORDS_IN_A_NAME for cell in first.cells)
-    words = (column for column, cell in enumerate(first.cells) if cell and _kind([first], column) == "text")
-    return is_short and any(_kind(below, column) == "number" for column in words)
+    words = (column for column, cell in enumerate(first.cells) if cell and content_of([first], column) == "text")
+    return is_short and any(content_of(below, column) == "number" for column in words)
+
+
+def _has_a_label(row: Row, rows: Sequence[Row]) -> bool:
+    """Whether a name comes again in a column of labels, as where each row starts with the codes of its languages."""
+    others = [other for other in rows if other.cells != row.cells]
+    named = (column for column, cell in enumerate(row.cells) if parse_heading(cell).is_usual)
+    again = (column for column in named if any(other.at(column) == row.at(column) for other in others))
+    return any(content_of([row, *others], column) == "label" for column in again)
+
+
+def _counts_columns(first: Row, below: Sequence[Row]) -> bool:
+    """Whether a row above text is as `0, 1` or `Column1, Column2`, which programs write where columns have no names."""
+    cells = _filled_cells(first)
+    stem = cells[0][:-1]
+    counts = ([f"{stem}{start + number}" for number in range(len(cells))] for start in (0, 1))
+    is_counting = len(cells) > 1 and cells in counts
+    return is_counting and any(content_of(below, column) == "text" for column in range(len(first.cells)))

@@ -98,6 +98,19 @@ FORMS = {
     "scored.tsv": plain((f"1,0{n}", de, f"doc-{n}", en) for n, de, en in NUMBERED),
     "labelled.tsv": plain(("news", *pair, "https://a.example/b") for pair in PAIRS),
     "attributed.tsv": plain((*pair, f"By someone, number {n}") for n, *pair in NUMBERED),
+    "hosts.tsv": plain(("www.a.example", "b.example", "0.7", *pair) for pair in PAIRS),
+    "keys.tsv": plain((f"menu.{key}_label", *pair) for key, pair in zip("abcd", PAIRS, strict=True)),
+    "verses.tsv": plain((f"Genesis 1:{n}", *pair) for n, *pair in NUMBERED),
+    "subtitles.tsv": plain((f"00:00:0{n},100 --> 00:00:0{n},900", *pair) for n, *pair in NUMBERED),
+    "domain.tsv": plain(("User manuals", *pair) for pair in PAIRS),
+    "codes_in_each_row.tsv": plain(("deu", "eng", *pair) for pair in PAIRS),
+    "source_of_labels.csv": sheet([("text", "translation", "source"), *((*pair, "ted") for pair in PAIRS)]),
+    "pandas.csv": sheet([("", 0, 1), *NUMBERED]),
+    "counted.tsv": plain([("Column1", "Column2"), *PAIRS]),
+    "post_edited.jsonl": "\n".join(
+        json.dumps({"is_bad_source": False, "original_target": f"Not {en}", "target": en, "source": de})
+        for de, en in PAIRS
+    ),
     "excel.tsv": sheet(PAIRS, delimiter="\t"),
     "all_quoted.tsv": sheet(NUMBERED, delimiter="\t", quoting=csv.QUOTE_ALL),
     "mac.tsv": plain(PAIRS).replace("\n", "\r"),
@@ -153,10 +166,23 @@ def test_the_files_that_were_once_misread(cases):
         [("English", "Englisch"), ("Source", "Die Quelle")],
         [("It is", "Es ist"), ("w1", "w2")],
         [("s1", "t1"), ("s2", "t2")],
+        [("1", "2"), ("a3", "b4"), ("a5", "b6"), ("a7", "b8"), ("a9", "b0")],
+        [("12 + 35", "forty seven"), ("1 + 2", "just three")],
     ],
 )
 def test_text_is_taken_neither_for_quoting_nor_for_a_header(rows, write):
     assert read(write("a.tsv", plain(rows))) == rows
+
+
+@pytest.mark.parametrize("target", ["咖啡馆开门。", "कैफ़े सात बजे खुलता है।"])
+def test_a_pair_in_any_script_may_have_a_note_after_it(target, write):
+    pair = ("The café opens at seven.", target)
+    assert read(write("a.tsv", plain([(*pair, "Checked by two people.")]))) == [pair]
+
+
+def test_lists_are_text_in_a_column_that_is_named(write):
+    rows = [("Open the door.", '["open", "door"]')]
+    assert read(write("a.tsv", plain(rows)), target_column=2) == rows
 
 
 def test_any_sheet_is_read_as_it_shows(write):
@@ -181,6 +207,20 @@ def test_other_sets_follow_the_direction_of_the_training_set(write):
     [
         ("a.tsv", plain(row[:2] for row in NUMBERED), "line 1 .*'0'.*data.source_column", None),
         ("a.tsv", plain((*row, "A note.") for row in NUMBERED), "line 1", {"source_column": 2, "target_column": 3}),
+        (
+            "a.tsv",
+            plain((topic, *pair) for topic, pair in zip(["Food", "Drink", "Prices", "Talk"], PAIRS, strict=True)),
+            "which columns",
+            {"source_column": 2, "target_column": 3},
+        ),
+        (
+            "a.csv",
+            sheet([("source", "target", "before", "after"), *(("de", "en", *pair) for pair in PAIRS)]),
+            "column 1 does not seem to hold sentences",
+            {"source_column": "before", "target_column": "after"},
+        ),
+        ("a.jsonl", json.dumps({"source": "Ja", "references": ["Yes", "Aye"]}), "column 2 holds lists", None),
+        ("a.parquet", as_parquet([{"de": ["Ja", "bitte"], "en": ["Yes"]}]), "column 1 holds lists", None),
         ("a.tmx", tmx("de", "fr"), "'fr'.*data.source_language", {"target_language": "en"}),
         (
             "a.csv",
