@@ -1,4 +1,4 @@
-"""Marks that are no part of a translation, and would count as its words: those of subwords, and tags."""
+"""Marks that are no part of a translation, and would count as its words: those of subwords, tags and padding."""
 
 import logging
 import re
@@ -33,9 +33,12 @@ SUBWORDS = (
 )
 # A lone `<unk>` or `<name>` is a word.
 MARKUP = MarkKind("markup", re.compile(rf"(?=</|<[^<>]*[=/]|<br>){_TAG}"), ((r"<br ?/?>", " "), (_TAG, "")))
+_SYMBOL = r"<(?:s|sos|bos|eos|pad|start|end|SOS|BOS|EOS|PAD)>|\[(?:CLS|SEP|PAD|BOS|EOS)\]"
+SYMBOLS = MarkKind("a model's start, end or padding symbol", re.compile(_SYMBOL), ((_SYMBOL, " "),))
+_ALL = (*SUBWORDS, MARKUP, SYMBOLS)
 
 
-def kinds_in(lines: Sequence[str], among: Collection[MarkKind] = (*SUBWORDS, MARKUP)) -> dict[MarkKind, list[int]]:
+def kinds_in(lines: Sequence[str], among: Collection[MarkKind] = _ALL) -> dict[MarkKind, list[int]]:
     """The kinds of mark that `lines` have, each with the indices of those lines."""
     found = {kind: [index for index, line in enumerate(lines) if kind.sign.search(line)] for kind in among}
     return {kind: indices for kind, indices in found.items() if indices}

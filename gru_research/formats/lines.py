@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 
 from gru_research.core.errors import UserError
@@ -15,6 +16,8 @@ from gru_research.formats.sentences import SentenceTable
 from gru_research.formats.tables import DELIMITED, MARKUP_ENDINGS, ending_of, is_table, read_rows
 
 _log = logging.getLogger(__name__)
+# What joins references in a line, and the fields of an n-best list.
+_JOINT = re.compile(r"\t| \|\|\| ")
 
 
 @dataclasses.dataclass
@@ -71,6 +74,8 @@ def _open(name: PathLike, side: Side, encoding: str, usual: Sequence[str]) -> tu
     are_references = all(table.headings[column].side == "target" for column in found) and len(languages) == 1
     if len(found) != 1 and not (side == "target" and are_references):
         raise table.doubt(f"which column is the {side}?", advice)
+    for column in found:
+        table.check_flat(column, "")
     return table, found
 
 
@@ -124,10 +129,10 @@ def read_text(name: PathLike, side: Side, encoding: str = "utf-8", joined: int |
         name: As for `stream_lines`.
         side: Likewise.
         encoding: Likewise.
-        joined: How many versions each plain line holds, between tabs. None: a tab is a space.
+        joined: How many versions each plain line holds, between tabs or `|||`. None: a tab is a space.
     """
     if (opened := _open(name, side, encoding, ())) is None:
-        return Text(display_name(name), _split_at_tabs(list(raw_lines(name, encoding)), display_name(name), joined))
+        return Text(display_name(name), _split_versions(list(raw_lines(name, encoding)), display_name(name), joined))
     table, columns = opened
     rows = [row for row in table.rows(columns) if not table.is_header(row)]
     has_ids = ending_of(table.path) in MARKUP_ENDINGS and table.first.at(0) == SEGMENT_ID
@@ -135,19 +140,19 @@ def read_text(name: PathLike, side: Side, encoding: str = "utf-8", joined: int |
     return Text(display_name(name), versions, [row.at(0) for row in rows] if has_ids else None)
 
 
-def _split_at_tabs(lines: list[str], name: str, joined: int | None) -> list[list[str]]:
+def _split_versions(lines: list[str], name: str, joined: int | None) -> list[list[str]]:
     if joined is None or joined == 1:
         filled = [line for line in lines if line.strip()] if joined else []
-        if _usual_count([line.count("\t") for line in filled]) and any("\t" in line.strip() for line in filled):
+        if _usual_count([len(_JOINT.findall(x)) for x in filled]) and any(_JOINT.search(x.strip()) for x in filled):
             raise UserError(
-                f"{name} has tabs in its lines, as in {filled[0][:80]!r}. If each joins N references, add "
+                f"{name} has tabs or ||| in its lines, as in {filled[0][:80]!r}. If each joins N references, add "
                 "--num_refs=N. If it is a table, give it the ending .tsv and choose a column, as in FILE.tsv#2."
             )
         return [[clean(line) for line in lines]]
-    rows = [line.split("\t") if line.strip() else [""] * joined for line in lines]
+    rows = [_JOINT.split(line) if line.strip() else [""] * joined for line in lines]
     for number, cells in enumerate(rows, 1):
         if len(cells) != joined:
-            raise UserError(f"{name}, line {number} has {len(cells)} references between tabs, but --num_refs={joined}.")
+            raise UserError(f"{name}, line {number} has {len(cells)} references, but --num_refs={joined}.")
     return [[clean(cells[version]) for cells in rows] for version in range(joined)]
 
 

@@ -111,6 +111,10 @@ def test_the_same_text_scores_alike_in_every_form(cases, capsys):
 
     Path("joined").write_text("".join(f"{a}\t{b}\n" for a, b in zip(ref, ref2, strict=True)))
     assert bleu(cases / "hyp", "joined", flags=["--num_refs=2"]) == two
+    Path("barred").write_text(Path("joined").read_text().replace("\t", " ||| "))
+    assert bleu(cases / "hyp", "barred", flags=["--num_refs=2"]) == two
+    Path("padded").write_text("".join(f"<sos> {line} <eos> <pad>\n" for line in hyp))
+    assert bleu("padded", cases / "ref", flags=["--marks=remove"]) == one
     Path("all.tsv").write_text(
         "".join("\t".join(row) + "\n" for row in [("hyp", "ref1", "ref2"), *zip(hyp, ref, ref2, strict=True)])
     )
@@ -120,7 +124,11 @@ def test_the_same_text_scores_alike_in_every_form(cases, capsys):
     assert bleu("h", "r") == one
 
     Path("tagged").write_bytes((cases / "ref.sgm").read_bytes())
+    Path("lists.jsonl").write_text("".join(json.dumps({"references": [line]}) + "\n" for line in ref))
     for flags, cause in (
+        ((cases / "hyp", "lists.jsonl"), "holds lists"),
+        ((cases / "hyp", "barred"), "--num_refs"),
+        (("padded", cases / "ref"), "padding symbol"),
         ((cases / "hyp.bpe", cases / "ref.bpe"), "@@"),
         ((cases / "hyp", "joined"), "--num_refs"),
         (("joined", cases / "ref"), "tabs"),
