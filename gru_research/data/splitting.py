@@ -17,10 +17,13 @@ _END = regex.compile(
 _WORD_BEFORE = regex.compile(r"(?r)[\w.'’-]*")
 _CJK = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
 _FIRST_LETTER = regex.compile(r"[^\p{L}\p{N},;:，、]*+([\p{L}\p{N}])")
-# Initials, `e.g`, ordinal numbers as in `3. März`, and words without a vowel such as `Mr` and `bzw`.
-_SHORT_FORM = regex.compile(
-    r"[\p{Lu}\p{Ll}]|(\p{L}{1,2}\.)+\p{L}{1,2}|\d{1,2}|[b-df-hj-np-tv-xzB-DF-HJ-NP-TV-XZ][b-df-hj-np-tv-xz]+"
-)
+# Initials, `e.g`, and ordinal numbers as in `3. März`.
+_SHORT_FORM = regex.compile(r"[\p{Lu}\p{Ll}]|(\p{L}{1,2}\.)+\p{L}{1,2}|\d{1,2}")
+_WITHOUT_A_VOWEL = regex.compile(r"[b-df-hj-np-tv-xzB-DF-HJ-NP-TV-XZ][b-df-hj-np-tv-xz]+")
+# These have a capital only where they start a sentence, so they show that a short form before them ended one.
+_OPENERS = """I He She It We You They The This That There These My His Her Our But And Then What How Why Do Is
+    Ich Er Sie Es Wir Der Die Das Ein Eine Aber Und Dann Je Il Elle Nous Vous Ils Mais Yo Él Ella Pero""".split()  # noqa: SIM905
+_OPENING = regex.compile(rf" (?:{'|'.join(_OPENERS)})[ '’,]")
 _ABBREVIATIONS = frozenset(
     """prof gen gov sen rev col capt hon pres messrs inc corp co bros dept univ fig vol approx est ca al ave
     jan feb apr aug sep sept oct okt nov dec dez abs usw evtl inkl mio sog mme mlle sra srta sig dott ing ул им см
@@ -54,7 +57,10 @@ def _ends_sentence(line: str, start: int, end: "regex.Match[str]", known: Collec
         return bool(_CJK.match(letter) and _CJK.match(word[-1:])) and marks in ".!?"
     if marks == "." and not closers:
         is_numbered = word.lower() in ("no", "art") and letter.isdigit()
-        if is_numbered or _SHORT_FORM.fullmatch(word) or word.lower() in _ABBREVIATIONS or word.lower() in known:
+        if _SHORT_FORM.fullmatch(word):
+            # In `2. The rest`, the number is that of an item.
+            return line[start : end.start()].strip() != word and bool(_OPENING.match(line, end.end()))
+        if is_numbered or _WITHOUT_A_VOWEL.fullmatch(word) or word.lower() in _ABBREVIATIONS or word.lower() in known:
             return False
     if not letter.islower():
         return True
