@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 import regex
 
 _UNSPACED_ENDS = "。！？｡"
-END_MARKS = f".!?…؟।॥።։۔។။{_UNSPACED_ENDS}"
+END_MARKS = f".．!?…؟।॥።։۔។။{_UNSPACED_ENDS}"
 
 # Marks that end a sentence, and what closes with them. Tokenised and French text put a space between the two.
 _END = regex.compile(
@@ -17,6 +17,8 @@ _END = regex.compile(
 _WORD_BEFORE = regex.compile(r"(?r)[\w.'’-]*")
 _CJK = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
 _FIRST_LETTER = regex.compile(r"[^\p{L}\p{N},;:，、]*+([\p{L}\p{N}])")
+# As in `Hi!How are you?`, but not in an address. A full stop would also match names such as `os.Path`.
+_SPACE_LEFT_OUT = regex.compile(r"(?<=(?:^|[ !?])\p{L}*\p{Ll})[!?]+\p{Lu}[\p{Ll}'’]*+(?:[ ,.!?]|$)")
 # Initials, `e.g`, and ordinal numbers as in `3. März`.
 _SHORT_FORM = regex.compile(r"[\p{Lu}\p{Ll}]|(\p{L}{1,2}\.)+\p{L}{1,2}|\d{1,2}")
 _WITHOUT_A_VOWEL = regex.compile(r"[b-df-hj-np-tv-xzB-DF-HJ-NP-TV-XZ][b-df-hj-np-tv-xz]+")
@@ -53,8 +55,9 @@ def _ends_sentence(line: str, start: int, end: "regex.Match[str]", known: Collec
         return not (closers and regex.match(r"\p{Hiragana}", letter))
     word = _WORD_BEFORE.match(line, start, end.start())[0]  # type: ignore[index]
     if line[end.end()] != " ":
-        # Chinese that is typed with Latin marks.
-        return bool(_CJK.match(letter) and _CJK.match(word[-1:])) and marks in ".!?"
+        # Chinese that is typed with Latin marks, or a space that was left out.
+        is_chinese = bool(_CJK.match(letter) and _CJK.match(word[-1:])) and marks in ".．!?"
+        return is_chinese or bool(_SPACE_LEFT_OUT.match(line, end.start()))
     if marks == "." and not closers:
         is_numbered = word.lower() in ("no", "art") and letter.isdigit()
         if _SHORT_FORM.fullmatch(word):

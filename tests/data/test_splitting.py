@@ -20,6 +20,8 @@ from gru_research.data.splitting import join_sentences, split_sentences
         "Am 3. März kam z. B. Prof. Meier.| „Wirklich?“| Ja.",
         "I am 25.| She took plan B.| We met at 5 p.m.| The U.S. Army and Dr. He came.| Er ist 30.| Sie kam.",
         "1. The lid opens.| 2. The tea is by J. A. Smith.",
+        "Hi!|How are you?|Fine.| See a.org/page?Query and os.Path now.",
+        "これは本だ．|値は３．５だ．",
         "It costs 250.| That is a lot.",
         "« Viens ! »| Il est venu.| ¿Qué?| ¡Nada!",
         "Well... maybe (it is late. Very late) we go.| See example.org/a.b?c=D now.",
