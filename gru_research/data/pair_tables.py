@@ -154,7 +154,8 @@ class PairTable:
         has_names = any(table.headings[column].is_usual for column in free)
         # By custom the pair comes first, and any further text is a note.
         pair_is_first = {0, 1} <= {*free, *chosen} and not differ_in_length(table.sample, 0, 1)
-        if len(free) > missing and not has_names and pair_is_first:
+        # The keys of a record have no such custom.
+        if len(free) > missing and not has_names and pair_is_first and not table.first.is_names:
             free = [column for column in free if column < 2]
         if len(free) != missing:
             has_languages = any(table.headings[column].language for column in free)

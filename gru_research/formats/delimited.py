@@ -17,6 +17,8 @@ _DELIMITERS = "\t;,|"  # In a tie the rarer in prose wins.
 _SAMPLE_LINES = 200
 # A quoted cell with a doubled mark that opens a quotation. `"Why?""Because."` has none, and is prose.
 _ESCAPED = re.compile(r'(?="""|.* ""\w)"[^"]*(?:""[^"]*)+"')
+# A row as R writes it: all text is quoted, and a quotation mark inside has a backslash.
+_BACKSLASHED = re.compile(r'(?:(?:"(?:\\"|[^"])*+"|[\w.+-]*+)[\t;,|\n])++')
 
 
 @functools.cache
@@ -31,6 +33,7 @@ def _csv() -> Any:
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> Any:
+    lines = (line.replace('\\"', '""') if '\\"' in line and _BACKSLASHED.fullmatch(line) else line for line in lines)
     return _csv().reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 

@@ -116,23 +116,32 @@ def read_xml(path: PathLike, encoding: str) -> Iterator[Row]:
 
 
 def _translation_units(path: PathLike) -> Records:
-    """A column for each language, such as `de-de`. That which the header calls the source is `source en-us`."""
+    """A column for each language, such as `de-de`. That of the source is `source en-us`.
+
+    The header names the source, or else the first unit that does.
+    """
     source = ""
     for element in _elements(path, "end", ["header", "tu"]):
+        source = source or _language_tag(element.get("srclang", "")).replace("*all*", "")
         if _tag(element) == "header":
-            source = element.get("srclang", "").lower()
             continue
-        record: dict[str, str] = {}
+        texts: dict[str, str] = {}
         for variant in element.iterchildren("{*}tuv"):
-            language = (variant.get(_XML_LANG) or variant.get("lang", "")).lower()
-            is_source = source in (language, language.partition("-")[0])
-            text = " ".join(map(_text, variant.iterchildren("{*}seg")))
-            record.setdefault(f"source {language}" if is_source else language, text)
+            language = _language_tag(variant.get(_XML_LANG) or variant.get("lang", ""))
+            texts.setdefault(language, " ".join(map(_text, variant.iterchildren("{*}seg"))))
+        # Tools write `en` in one place and `en-US` in the other.
+        alike = [tag for tag in texts if source == tag.partition("-")[0] or tag == source.partition("-")[0]]
+        sources = [source] if source in texts else alike
+        record = {f"source {tag}" if tag in sources else tag: text for tag, text in texts.items()}
         yield element.sourceline, record
         # The parser would otherwise keep the whole tree.
         element.clear()
         while element.getprevious() is not None:
             del element.getparent()[0]
+
+
+def _language_tag(written: str) -> str:
+    return written.lower().replace("_", "-")
 
 
 def _elements(path: PathLike, event: str, tags: Iterable[str]) -> Iterator[Any]:

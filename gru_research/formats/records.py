@@ -82,8 +82,8 @@ def read_parquet(path: PathLike, encoding: str) -> Iterator[Row]:
         return flat(table.flatten()) if any(pyarrow.types.is_struct(kind) for kind in table.schema.types) else table
 
     def texts(column: Any) -> list[str]:
-        if pyarrow.types.is_binary(column.type):
-            column = column.cast(pyarrow.string())
+        if column.type in (pyarrow.binary(), pyarrow.large_binary(), pyarrow.binary_view()):
+            column = column.cast(pyarrow.large_string())
         return [clean(_as_text(value)) for value in column.to_pylist()]
 
     with reading(path), open_binary(path) as file:

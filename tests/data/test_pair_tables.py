@@ -31,6 +31,7 @@ BACKWARDS = [pair[::-1] for pair in PAIRS]
 NUMBERED = [(str(n), *pair) for n, pair in enumerate(PAIRS)]
 NESTED = [{"id": n, "translation": {"de": de, "en": en}} for n, (de, en) in enumerate(PAIRS)]
 FLAT = [{"score": 0.5, "tgt_text": en, "src_lang": "de", "src_text": de} for de, en in PAIRS]
+BACKSLASHES = {"quoting": csv.QUOTE_ALL, "doublequote": False, "escapechar": "\\"}
 
 
 def plain(rows):
@@ -42,8 +43,8 @@ def sheet(rows, **dialect):
     return text.getvalue()
 
 
-def as_parquet(records):
-    parquet.write_table(pyarrow.Table.from_pylist(records), content := io.BytesIO())
+def as_parquet(records, schema=None):
+    parquet.write_table(pyarrow.Table.from_pylist(records, schema), content := io.BytesIO())
     return content.getvalue()
 
 
@@ -130,6 +131,15 @@ FORMS = {
     "flat.parquet": as_parquet(FLAT),
     "nested.parquet.gz": as_parquet(NESTED),
     "memory.tmx.gz": tmx("de-DE"),
+    "region_in_the_header.tmx": tmx("de-DE").replace('lang="de-DE"', 'lang="de"'),
+    "underscores.tmx": tmx("de").replace("de-DE", "de_DE"),
+    "source_in_each_unit.tmx": tmx("*all*").replace("<tu>", '<tu srclang="de-DE">'),
+    "bytes.parquet": as_parquet(
+        [{"de": de.encode(), "en": en.encode()} for de, en in PAIRS],
+        pyarrow.schema({"de": pyarrow.large_binary(), "en": pyarrow.binary()}),
+    ),
+    "backslashes.tsv": sheet(PAIRS, delimiter="\t", **BACKSLASHES),
+    "backslashes.csv": sheet(NUMBERED, **BACKSLASHES),
     "utf16.tmx": ('<?xml version="1.0" encoding="UTF-16"?>' + tmx("de")).encode("utf-16"),
     "test.xml": wmt([*PAIRS, ("Ohne Referenz", "")]),
 }
@@ -188,8 +198,8 @@ def test_lists_are_text_in_a_column_that_is_named(write):
 def test_any_sheet_is_read_as_it_shows(write):
     rng = random.Random(0)
     for _ in range(100):
-        cells = ("".join(rng.choices(["ab", " c", '"', ",", ";", "\n"], k=rng.randrange(5))) for _ in range(6))
-        rows = [(f'Some "a" {x}.', f"Then {y}.") for x, y in zip(cells, cells, strict=False)]
+        cells = ("".join(rng.choices(["ab", " c", '"', ",", ";", "\n", "\\"], k=rng.randrange(5))) for _ in range(6))
+        rows = [(f'Some "a" {x}.', f"Then {y}") for x, y in zip(cells, cells, strict=False)]
         shown = [tuple(" ".join(cell.split()) for cell in row) for row in rows]
         assert read(write("a.tsv", sheet(rows, delimiter="\t"))) == shown
         assert read(write("a.csv", sheet([("source", "target"), *rows]))) == shown
@@ -221,6 +231,7 @@ def test_other_sets_follow_the_direction_of_the_training_set(write):
         ),
         ("a.jsonl", json.dumps({"source": "Ja", "references": ["Yes", "Aye"]}), "column 2 holds lists", None),
         ("a.parquet", as_parquet([{"de": ["Ja", "bitte"], "en": ["Yes"]}]), "column 1 holds lists", None),
+        ("a.json", json.dumps(dict(PAIRS)), "which columns", None),
         ("a.tmx", tmx("de", "fr"), "'fr'.*data.source_language", {"target_language": "en"}),
         (
             "a.csv",
