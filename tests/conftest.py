@@ -18,7 +18,7 @@ os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
 # Compiling is most of the suite's time.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_opt_preset=FAST_COMPILE")
 # Tracing makes many small objects, and each full collection walks all of JAX's caches.
 gc.set_threshold(200_000, 50, 100)
 
@@ -118,6 +118,12 @@ def toy(toy_settings):
     from gru_research import Config
 
     return lambda **changes: Config().override(toy_settings | changes)
+
+
+@pytest.fixture(scope="session")
+def bare():
+    """Changes to the toy config, for a test that must compile a model of its own and does not depend on its layers."""
+    return {"model.attention": "none", "model.bidirectional": False}
 
 
 @pytest.fixture(scope="session")

@@ -71,8 +71,8 @@ def fresh(program, folder, *arguments):
     return done.stdout.splitlines()
 
 
-def test_the_library_leaves_its_host_alone(toy_settings, tmp_path):
-    assert fresh(HOST, tmp_path, json.dumps(toy_settings | {"train.steps": 1}))[-1] == "unchanged"
+def test_the_library_leaves_its_host_alone(toy_settings, bare, tmp_path):
+    assert fresh(HOST, tmp_path, json.dumps(toy_settings | bare | {"train.steps": 1}))[-1] == "unchanged"
 
 
 @pytest.mark.parametrize(

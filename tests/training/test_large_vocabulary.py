@@ -24,7 +24,7 @@ def losses(workdir):
     return [json.loads(line)["loss"] for line in (workdir / "metrics.jsonl").read_text().splitlines()]
 
 
-def test_partitions_leave_other_rows_alone_and_resume_on_any_mesh(toy, tmp_path):
+def test_partitions_leave_other_rows_alone_and_resume_on_any_mesh(toy, bare, tmp_path):
     moved, tables = [], []
 
     def watch(run, row, state):
@@ -35,7 +35,7 @@ def test_partitions_leave_other_rows_alone_and_resume_on_any_mesh(toy, tmp_path)
             wanted = np.average(tables, axis=0, weights=[math.comb(step + 9, 9) for step in range(len(tables))])
             np.testing.assert_allclose(state.averaged["output/table"], wanted, atol=1e-5)
 
-    config = toy(**PARTITIONED, **{"train.log_every": 1})
+    config = toy(**PARTITIONED, **bare, **{"train.log_every": 1})
     results = train(config, tmp_path / "whole", watch)
     assert results["partitions"] > 20 and len({tuple(rows) for rows, _ in moved}) > 1
     for (_, before), (rows, after) in itertools.pairwise(moved):

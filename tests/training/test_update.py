@@ -21,8 +21,8 @@ def test_each_layer_gets_its_own_norm_and_keeps_a_nan_to_itself(toy, task_of, mo
     np.testing.assert_allclose(jax.jit(update._squared_norms)(gradients), wanted, rtol=1e-5)
 
 
-def test_compiling_ahead_has_every_shape_ready_at_the_first_step(toy, tmp_path, monkeypatch):
-    config, compiled = toy(**{"data.buckets": 2, "model.hidden_size": 10, "train.log_every": 1}), []
+def test_compiling_ahead_has_every_shape_ready_at_the_first_step(toy, bare, tmp_path, monkeypatch):
+    config, compiled = toy(**bare, **{"data.buckets": 2, "model.hidden_size": 10, "train.log_every": 1}), []
     monkeypatch.setattr(trainer, "compiles_ahead", lambda: True)
 
     def watcher(run, row, state):
