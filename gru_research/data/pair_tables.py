@@ -152,10 +152,9 @@ class PairTable:
         if len(table.first.cells) < 2:
             raise table.doubt("there is one column, and pairs need two.", "Tabs separate them in a TSV.")
         has_names = any(table.headings[column].is_usual for column in free)
-        # By custom the pair comes first, and any further text is a note.
-        pair_is_first = {0, 1} <= {*free, *chosen} and not differ_in_length(table.sample, 0, 1)
-        # The keys of a record have no such custom.
-        if len(free) > missing and not has_names and pair_is_first and not table.first.is_names:
+        # By custom the pair comes first, and any further text is a note. The keys of a record have no such custom.
+        is_customary = not has_names and not table.first.is_names and {0, 1} <= {*free, *chosen}
+        if len(free) > missing and is_customary and not differ_in_length(table.sample, 0, 1):
             free = [column for column in free if column < 2]
         if len(free) != missing:
             has_languages = any(table.headings[column].language for column in free)

@@ -21,6 +21,7 @@ _FIRST_LETTER = regex.compile(r"[^\p{L}\p{N},;:，、]*+([\p{L}\p{N}])")
 _SPACE_LEFT_OUT = regex.compile(r"(?<=(?:^|[ !?])\p{L}*\p{Ll})[!?]+\p{Lu}[\p{Ll}'’]*+(?:[ ,.!?]|$)")
 # Initials, `e.g`, and ordinal numbers as in `3. März`.
 _SHORT_FORM = regex.compile(r"[\p{Lu}\p{Ll}]|(\p{L}{1,2}\.)+\p{L}{1,2}|\d{1,2}")
+# Such as `Mr` and `bzw`.
 _WITHOUT_A_VOWEL = regex.compile(r"[b-df-hj-np-tv-xzB-DF-HJ-NP-TV-XZ][b-df-hj-np-tv-xz]+")
 # These have a capital only where they start a sentence, so they show that a short form before them ended one.
 _OPENERS = """I He She It We You They The This That There These My His Her Our But And Then What How Why Do Is
@@ -59,10 +60,10 @@ def _ends_sentence(line: str, start: int, end: "regex.Match[str]", known: Collec
         is_chinese = bool(_CJK.match(letter) and _CJK.match(word[-1:])) and marks in ".．!?"
         return is_chinese or bool(_SPACE_LEFT_OUT.match(line, end.start()))
     if marks == "." and not closers:
-        is_numbered = word.lower() in ("no", "art") and letter.isdigit()
         if _SHORT_FORM.fullmatch(word):
             # In `2. The rest`, the number is that of an item.
             return line[start : end.start()].strip() != word and bool(_OPENING.match(line, end.end()))
+        is_numbered = word.lower() in ("no", "art") and letter.isdigit()
         if is_numbered or _WITHOUT_A_VOWEL.fullmatch(word) or word.lower() in _ABBREVIATIONS or word.lower() in known:
             return False
     if not letter.islower():
