@@ -8,6 +8,7 @@ from collections.abc import Container, Sequence
 from gru_research.core.errors import UserError, unknown
 from gru_research.core.text import PathLike
 from gru_research.data.config import NAME_THE_COLUMNS, DataConfig
+from gru_research.formats.contents import SAMPLE_ROWS, content_of, counts_columns
 from gru_research.formats.rows import Row, caseless
 
 # The first of each are the surest: beside a `text`, a `source` says where that came from.
@@ -68,6 +69,7 @@ class ColumnLayout:
         self._used = sorted({i for row in (self._first, *self._rest) for i, cell in enumerate(row.cells) if cell})
         self._check_widths()
         self.text, self.target = self._columns()
+        self._check_flat()
         self._check_labels()
         self.data = list(rows)
         if self._is_header():
@@ -171,6 +173,17 @@ class ColumnLayout:
         is_plain = self._needs_targets and self._share(text, NUMBERS) <= 0.5
         return fewer if is_plain and (fewer > text or size[fewer] < size[text]) else None
 
+    def _check_flat(self) -> None:
+        """Refuses lists, whose brackets would be taken for words, or each combination for a class, unless chosen."""
+        target = self.target if self._needs_targets else None
+        for column, name in ((self.text, self._config.source_column), (target, self._config.target_column)):
+            if column is not None and not name and content_of(self._rest[:SAMPLE_ROWS], column) == "nested":
+                raise UserError(
+                    f"{self._path}, {self._first}: column {column + 1} holds lists or objects, as in "
+                    f"{self._cells(column)[-1][:40]!r}. Give each row one text and one target. To take the column as "
+                    f"it stands: {NAME_THE_COLUMNS}"
+                )
+
     def _check_labels(self) -> None:
         """Refuses labels that were chosen as the text, and texts or ids that were chosen as the labels."""
         if self.target is None or self._targets is NUMBERS:
@@ -199,6 +212,8 @@ class ColumnLayout:
         if (names - {""}) & set(map(caseless, first.cells)):
             if config.header == "no":
                 raise UserError("Columns can have names only in a header, but data.header is no.")
+            return True
+        if config.header != "no" and counts_columns(first, self._rest[:SAMPLE_ROWS]):
             return True
         target = "" if self.target is None else first.at(self.target)
         # The setting holds for every file of a run, but a row with a true target is no header.

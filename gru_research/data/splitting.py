@@ -17,8 +17,6 @@ _END = regex.compile(
 _WORD_BEFORE = regex.compile(r"(?r)[\w.'’-]*")
 _CJK = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
 _FIRST_LETTER = regex.compile(r"[^\p{L}\p{N},;:，、]*+([\p{L}\p{N}])")
-# As in `Hi!How are you?`, but not in an address. A full stop would also match names such as `os.Path`.
-_SPACE_LEFT_OUT = regex.compile(r"(?<=(?:^|[ !?])\p{L}*\p{Ll})[!?]+\p{Lu}[\p{Ll}'’]*+(?:[ ,.!?]|$)")
 # Initials, `e.g`, and ordinal numbers as in `3. März`.
 _SHORT_FORM = regex.compile(r"[\p{Lu}\p{Ll}]|(\p{L}{1,2}\.)+\p{L}{1,2}|\d{1,2}")
 # Such as `Mr` and `bzw`.
@@ -26,7 +24,12 @@ _WITHOUT_A_VOWEL = regex.compile(r"[b-df-hj-np-tv-xzB-DF-HJ-NP-TV-XZ][b-df-hj-np
 # These have a capital only where they start a sentence, so they show that a short form before them ended one.
 _OPENERS = """I He She It We You They The This That There These My His Her Our But And Then What How Why Do Is
     Ich Er Sie Es Wir Der Die Das Ein Eine Aber Und Dann Je Il Elle Nous Vous Ils Mais Yo Él Ella Pero""".split()  # noqa: SIM905
-_OPENING = regex.compile(rf" (?:{'|'.join(_OPENERS)})[ '’,]")
+_OPENER = rf"(?:{'|'.join(_OPENERS)})[ '’,]"
+_OPENING = regex.compile(f" {_OPENER}")
+# As in `Hi!How are you?`, but not in an address. After a full stop it takes an opener, for names such as `os.Path`.
+_SPACE_LEFT_OUT = regex.compile(
+    rf"(?<=(?:^|[ !?])\p{{L}}*\p{{Ll}})(?:[!?]+\p{{Lu}}[\p{{Ll}}'’]*+(?:[ ,.!?]|$)|\.{_OPENER})"
+)
 _ABBREVIATIONS = frozenset(
     """prof gen gov sen rev col capt hon pres messrs inc corp co bros dept univ fig vol approx est ca al ave
     jan feb apr aug sep sept oct okt nov dec dez abs usw evtl inkl mio sog mme mlle sra srta sig dott ing ул им см

@@ -35,7 +35,10 @@ SUBWORDS = (
 MARKUP = MarkKind("markup", re.compile(rf"(?=</|<[^<>]*[=/]|<br>){_TAG}"), ((r"<br ?/?>", " "), (_TAG, "")))
 _SYMBOL = r"<(?:s|sos|bos|eos|pad|start|end|SOS|BOS|EOS|PAD)>|\[(?:CLS|SEP|PAD|BOS|EOS)\]"
 SYMBOLS = MarkKind("a model's start, end or padding symbol", re.compile(_SYMBOL), ((_SYMBOL, " "),))
-_ALL = (*SUBWORDS, MARKUP, SYMBOLS)
+# As multilingual models start a line: `__de__`, `<2de>`, `>>deu<<`, `deu_Latn`, `de_DE`.
+_LANGUAGE = r"^(?:__[a-z]{2,3}__|<2[a-z]{2,3}>|>>[a-z]{2,3}(?:_\w+)?<<|[a-z]{2,3}_(?:[A-Z]{2}|[A-Z][a-z]{3})\b)"
+LANGUAGE_TAG = MarkKind("a model's language tag", re.compile(_LANGUAGE), ((_LANGUAGE, ""),))
+_ALL = (*SUBWORDS, MARKUP, SYMBOLS, LANGUAGE_TAG)
 
 
 def kinds_in(lines: Sequence[str], among: Collection[MarkKind] = _ALL) -> dict[MarkKind, list[int]]:

@@ -11,13 +11,15 @@ from gru_research.formats.rows import Row
 # "nested" cells are lists or objects, spelled as in JSON or Python.
 Content = Literal["empty", "number", "id", "label", "formula", "nested", "text"]
 
+SAMPLE_ROWS = 1000  # So many show what a file holds.
+
 _NEARLY_ALL = 0.8
 _NUMBER = re.compile(r"[-+−#]?[.,]?\d[\d.,:/'-]*(e[-+]?\d+)? ?%?|\d{4}-\d\d-\d\d[ T]\d.*|nan|n/a", re.IGNORECASE)
 # One word with a digit, or with parts as a host, a path or a key has them.
 _ID = re.compile(r"(?=\D*\d|.*[A-Za-z][./\\_:@][A-Za-z])[!-~]+|https?://\S+|[0-9a-f]{8,}")
 _LABEL = re.compile(r"[\w-]+", re.ASCII)
 _FEW_WORDS = re.compile(r"\S+( \S+){0,3}(?<![.!?。！？])")
-_NESTED = re.compile(r"""[\[{]+["'].*[\]}]""")
+_NESTED = re.compile(r"""[\[{]+["'].*[\]}]|\[[-\d.,\[\] ]*\]""")
 
 
 def content_of(rows: Sequence[Row], column: int) -> Content:
@@ -45,6 +47,15 @@ def content_of(rows: Sequence[Row], column: int) -> Content:
 def _repeat(cells: Sequence[str], times: int) -> bool:
     """Whether they are all alike, or each comes so many `times` on average."""
     return len(cells) > 1 and len(set(cells)) <= max(len(cells) // times, 1)
+
+
+def counts_columns(first: Row, below: Sequence[Row]) -> bool:
+    """Whether a row above text is as `0, 1` or `Column1, Column2`, which programs write where columns have no names."""
+    cells = [cell for cell in first.cells if cell]
+    stem = cells[0][:-1]
+    counts = ([f"{stem}{start + number}" for number in range(len(cells))] for start in (0, 1))
+    is_counting = len(cells) > 1 and cells in counts
+    return is_counting and any(content_of(below, column) == "text" for column in range(len(first.cells)))
 
 
 def differ_in_length(rows: Sequence[Row], one: int, other: int) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from gru_research.core.errors import UserError
 from gru_research.core.text import PathLike, clean, display_name, equally_long, raw_lines
+from gru_research.formats.contents import SAMPLE_ROWS, content_of
 from gru_research.formats.headings import Side
 from gru_research.formats.markup import SEGMENT_ID
 from gru_research.formats.rows import Row
@@ -132,12 +133,23 @@ def read_text(name: PathLike, side: Side, encoding: str = "utf-8", joined: int |
         joined: How many versions each plain line holds, between tabs or `|||`. None: a tab is a space.
     """
     if (opened := _open(name, side, encoding, ())) is None:
-        return Text(display_name(name), _split_versions(list(raw_lines(name, encoding)), display_name(name), joined))
+        lines, shown = list(raw_lines(name, encoding)), display_name(name)
+        _check_plain(lines, shown)
+        return Text(shown, _split_versions(lines, shown, joined))
     table, columns = opened
     rows = [row for row in table.rows(columns) if not table.is_header(row)]
     has_ids = ending_of(table.path) in MARKUP_ENDINGS and table.first.at(0) == SEGMENT_ID
     versions = [[row.at(column) for row in rows] for column in columns]
     return Text(display_name(name), versions, [row.at(0) for row in rows] if has_ids else None)
+
+
+def _check_plain(lines: Sequence[str], name: str) -> None:
+    rows = [Row(number, [line.strip()]) for number, line in enumerate(lines[:SAMPLE_ROWS], 1) if line.strip()]
+    if content_of(rows, 0) == "nested":
+        raise UserError(
+            f"{name} is read as lines of text, but holds lists or objects, as in {rows[0]}. Give JSON Lines as a file "
+            "with the ending .jsonl."
+        )
 
 
 def _split_versions(lines: list[str], name: str, joined: int | None) -> list[list[str]]:

@@ -1,6 +1,7 @@
 """The rows of JSON and Parquet files. The names come first, and a nested one is written as in `translation.en`."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,7 +10,9 @@ from gru_research.core.text import PathLike, clean, open_binary, raw_lines, read
 from gru_research.formats.rows import Row
 
 Records = Iterable[tuple[int, dict[str, str]]]  # Each with its line.
+Items = Iterable[tuple[int, Any]]
 
+_ARRAY_OF_ITEMS = re.compile(r"\s*\[\s*[\[\]{]")
 _PARQUET_BATCH = 4096
 # Numbers stay as they are spelled.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
@@ -25,20 +28,26 @@ def as_rows(records: Callable[[], Records]) -> Iterator[Row]:
         yield Row(line, [clean(record.get(name, "")) for name in names])
 
 
-def _read_lines(path: PathLike, encoding: str) -> Iterator[Row]:
-    def records() -> Records:
-        for number, line in enumerate(raw_lines(path, encoding), 1):
-            yield number, _record(_decoded(line.strip() or "{}", path, number), f"{path}, line {number}")
-
-    return as_rows(records)
-
-
 def read_json(path: PathLike, encoding: str) -> Iterator[Row]:
-    """An array of objects, which is read whole and numbered from 1, or else one object a line."""
-    if not next(running_text(path, encoding), "").lstrip().startswith("["):
-        return _read_lines(path, encoding)
+    """One item a line, or else an array of them, which is read whole and numbered from 1.
+
+    The items are all objects, or all lists of cells.
+    """
+    if not _ARRAY_OF_ITEMS.match(next(running_text(path, encoding), "")):
+        return _rows_of(lambda: _items_in_lines(path, encoding), f"{path}, line")
     items = _decoded("".join(running_text(path, encoding)), path, 1)
-    return as_rows(lambda: ((number, _record(item, f"{path}, item {number}")) for number, item in enumerate(items, 1)))
+    return _rows_of(lambda: enumerate(items, 1), f"{path}, item")
+
+
+def _items_in_lines(path: PathLike, encoding: str) -> Items:
+    for number, line in enumerate(raw_lines(path, encoding), 1):
+        yield number, _decoded(line.strip() or "{}", path, number)
+
+
+def _rows_of(items: Callable[[], Items], where: str) -> Iterator[Row]:
+    if isinstance(next((item for _, item in items() if item), None), list):
+        return (Row(number, _cells(item, f"{where} {number}")) for number, item in items())
+    return as_rows(lambda: ((number, _record(item, f"{where} {number}")) for number, item in items()))
 
 
 def _decoded(text: str, path: PathLike, first_line: int) -> Any:
@@ -51,6 +60,12 @@ def _decoded(text: str, path: PathLike, first_line: int) -> Any:
         line, reason = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
         raise UserError(f"{path}, line {line} is not JSON: {reason}.") from error
     return value
+
+
+def _cells(value: Any, where: str) -> list[str]:
+    if value and not isinstance(value, list):
+        raise UserError(f"{where} must be a JSON list, as the first is.")
+    return [clean(_as_text(cell)) for cell in value or ()]
 
 
 def _record(value: Any, where: str) -> dict[str, str]:

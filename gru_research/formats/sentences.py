@@ -6,13 +6,13 @@ from typing import Literal
 
 from gru_research.core.errors import UserError, unknown
 from gru_research.core.text import BOUNDARY, PathLike
-from gru_research.formats.contents import content_of
+from gru_research.formats.contents import SAMPLE_ROWS, content_of, counts_columns
 from gru_research.formats.headings import Heading, parse_heading
 from gru_research.formats.rows import Row, caseless
 
 Header = Literal["auto", "yes", "no"]
 
-_SAMPLE_ROWS, _MOST_TITLE_ROWS, _MOST_WORDS_IN_A_NAME = 1000, 10, 3
+_MOST_TITLE_ROWS, _MOST_WORDS_IN_A_NAME = 10, 3
 
 
 class SentenceTable:
@@ -35,7 +35,7 @@ class SentenceTable:
     def __init__(
         self, rows: Iterator[Row], path: PathLike, header: Header = "auto", names: Collection[str] = ()
     ) -> None:
-        top = list(itertools.islice(rows, _SAMPLE_ROWS))
+        top = list(itertools.islice(rows, SAMPLE_ROWS))
         filled = [row for row in top if _filled_cells(row)]
         found = _find_header(filled, header, {caseless(name) for name in names if name and not name.isdecimal()})
         titles = _titles(top) if header == "auto" and not found else 0
@@ -155,7 +155,7 @@ def _find_header(filled: Sequence[Row], header: Header, names: Collection[str]) 
         has_names = has_sides or (row in rows[: 1 + has_groups] and _are_names(headings))
         if has_names and not _has_a_label(row, filled):
             return row
-    return first if names or header == "yes" or has_numbers or _counts_columns(first, below) else None
+    return first if names or header == "yes" or has_numbers or counts_columns(first, below) else None
 
 
 def _titles(top: Sequence[Row]) -> int:
@@ -188,12 +188,3 @@ def _has_a_label(row: Row, rows: Sequence[Row]) -> bool:
     named = (column for column, cell in enumerate(row.cells) if parse_heading(cell).is_usual)
     again = (column for column in named if any(other.at(column) == row.at(column) for other in others))
     return any(content_of([row, *others], column) == "label" for column in again)
-
-
-def _counts_columns(first: Row, below: Sequence[Row]) -> bool:
-    """Whether a row above text is as `0, 1` or `Column1, Column2`, which programs write where columns have no names."""
-    cells = _filled_cells(first)
-    stem = cells[0][:-1]
-    counts = ([f"{stem}{start + number}" for number in range(len(cells))] for start in (0, 1))
-    is_counting = len(cells) > 1 and cells in counts
-    return is_counting and any(content_of(below, column) == "text" for column in range(len(first.cells)))

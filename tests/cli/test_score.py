@@ -114,7 +114,10 @@ def test_the_same_text_scores_alike_in_every_form(cases, capsys):
     Path("barred").write_text(Path("joined").read_text().replace("\t", " ||| "))
     assert bleu(cases / "hyp", "barred", flags=["--num_refs=2"]) == two
     Path("padded").write_text("".join(f"<sos> {line} <eos> <pad>\n" for line in hyp))
-    assert bleu("padded", cases / "ref", flags=["--marks=remove"]) == one
+    tags = ("__de__", "<2de>", ">>deu<<", "deu_Latn")
+    Path("tags").write_text("".join(f"{tags[number % 4]} {line}\n" for number, line in enumerate(hyp)))
+    for name in ("padded", "tags"):
+        assert bleu(name, cases / "ref", flags=["--marks=remove"]) == one
     Path("all.tsv").write_text(
         "".join("\t".join(row) + "\n" for row in [("hyp", "ref1", "ref2"), *zip(hyp, ref, ref2, strict=True)])
     )
@@ -125,7 +128,10 @@ def test_the_same_text_scores_alike_in_every_form(cases, capsys):
 
     Path("tagged").write_bytes((cases / "ref.sgm").read_bytes())
     Path("lists.jsonl").write_text("".join(json.dumps({"references": [line]}) + "\n" for line in ref))
+    Path("objects.txt").write_text("".join(json.dumps({"text": line}) + "\n" for line in hyp))
     for flags, cause in (
+        (("objects.txt", cases / "ref"), "ending .jsonl"),
+        (("tags", cases / "ref"), "language tag"),
         ((cases / "hyp", "lists.jsonl"), "holds lists"),
         ((cases / "hyp", "barred"), "--num_refs"),
         (("padded", cases / "ref"), "padding symbol"),

@@ -127,6 +127,7 @@ FORMS = {
     "headless.csv": sheet(PAIRS),
     "flat.jsonl.xz": "\n".join(map(json.dumps, FLAT)),
     "nested.jsonl": "\n".join(map(json.dumps, NESTED)),
+    "lists.jsonl": "\n".join(map(json.dumps, PAIRS)),
     "nested.json": json.dumps(NESTED, indent=1),
     "flat.parquet": as_parquet(FLAT),
     "nested.parquet.gz": as_parquet(NESTED),

@@ -21,6 +21,7 @@ from gru_research.data.splitting import join_sentences, split_sentences
         "I am 25.| She took plan B.| We met at 5 p.m.| The U.S. Army and Dr. He came.| Er ist 30.| Sie kam.",
         "1. The lid opens.| 2. The tea is by J. A. Smith.",
         "Hi!|How are you?|Fine.| See a.org/page?Query and os.Path now.",
+        "I came home.|She was out.| Er kam.|Sie ging.| See www.The.org and Mr.Smith now.",
         "これは本だ．|値は３．５だ．",
         "It costs 250.| That is a lot.",
         "« Viens ! »| Il est venu.| ¿Qué?| ¡Nada!",

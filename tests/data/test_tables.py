@@ -71,6 +71,10 @@ FORMS = {
     "margins.csv": sheet([("", *row, "") for row in ROWS]),
     "joined.csv": sheet([*HEADED[:4], HEADED[0], *HEADED[4:]]),
     "wrapped.csv": sheet([(text.replace(" ", "\n"), label) for text, label in ROWS]),
+    "counted.csv": sheet([(0, 1), *ROWS]),
+    "numbered.csv": sheet([("Column1", "Column2"), *SWAPPED]),
+    "lists.jsonl": "".join(json.dumps(row) + "\n" for row in ROWS),
+    "lists.json": json.dumps(HEADED, indent=1),
     "objects.jsonl": "".join(json.dumps({"id": 1, "label": label, "text": text}) + "\n" for text, label in ROWS),
 }
 
@@ -126,6 +130,9 @@ def test_a_doubt_shows_the_row_and_names_the_setting_that_ends_it(name, text, me
         ("a.csv", "text,label\nfine,a\nwell, no,b\nso so,a\n", {}, "line 3 .*more columns"),
         ("a.csv", 'text,label\nfine,a\n"open,b\n', {}, "line 3 is not CSV"),
         ("a.jsonl", '{"text": "a", "label": "b"}\n{"text"\n', {}, "line 2 is not JSON"),
+        ("a.jsonl", '["a", "b"]\n\n{"text": "a"}\n', {}, "line 3 must be a JSON list"),
+        ("a.jsonl", '{"text": ["so", "so"], "label": "a"}\n' * 3, {}, "column 1 holds lists"),
+        ("a.jsonl", '{"text": "a", "labels": [1]}\n{"text": "b", "labels": [0, 2]}\n', {}, "column 2 holds lists"),
         ("a.tsv", "only\ntexts\n", {}, "one column"),
         ("a.tsv", "\n\n", {}, "empty"),
         ("a.xlsx", "", {}, r"\.tsv, \.csv"),
@@ -134,6 +141,12 @@ def test_a_doubt_shows_the_row_and_names_the_setting_that_ends_it(name, text, me
 def test_mistakes_are_named(name, text, changes, message, write):
     with pytest.raises(UserError, match=message):
         pairs(write(name, text), **changes)
+
+
+@pytest.mark.parametrize("targets", [(), {"0", "1"}, NUMBERS])
+def test_the_header_of_unnamed_columns_is_no_example_even_where_it_could_be_a_target(targets, write):
+    path = write("a.csv", sheet([(0, 1), *((text, number % 2) for number, text in enumerate(TEXTS))]))
+    assert [text for text, _ in pairs(path, targets)] == TEXTS
 
 
 def test_a_new_label_in_the_first_row_of_a_test_set_is_an_example(write):
