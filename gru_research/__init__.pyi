@@ -37,7 +37,7 @@ from gru_research.training.config import Config
 from gru_research.training.loading import Trained, load
 from gru_research.training.optimizer import optimizer, schedule
 from gru_research.training.presets import preset
-from gru_research.training.task import Loss, Task, task
+from gru_research.training.task import Loss, Task, find_task, task
 from gru_research.training.trainer import train
 
 __all__ = [
@@ -67,6 +67,7 @@ __all__ = [
     "examine",
     "find_block",
     "find_cell",
+    "find_task",
     "from_flax",
     "from_torch",
     "gradient_figure",

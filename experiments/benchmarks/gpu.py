@@ -69,7 +69,7 @@ def pieces(workdir: Path, small: bool) -> list[Piece]:
         return ["-m", "pytest", "-q", *selection, *(["--collect-only"] if small else spread)]
 
     kernels, translator = "tests/recurrence/kernels/test_gpu.py", measure.SMALL_TRANSLATOR
-    single, ensemble = workdir / "multi30k", workdir / "ensemble"
+    single, ensemble, r_drop = (workdir / name for name in ("multi30k", "ensemble", "r_drop"))
     language_model = {"model.hidden_size": 16, "model.embedding_size": 16, "train.epochs": 0, "train.steps": 4}
     return [
         Piece("fused_tests", tests(kernels, "-k", "test_fused"), shows=True),
@@ -87,6 +87,7 @@ def pieces(workdir: Path, small: bool) -> list[Piece]:
         Piece("decoding", benchmark("verbs", f"--multi30k={single}", "--nocommands"), 2, "multi30k"),
         Piece("ensemble", verb("sweep", "experiments/ensemble.py", f"--workdir={ensemble}", tiny=translator), 4),
         Piece("ensemble_bleu", ["-m", "experiments.ensemble", f"--workdir={ensemble}"], needs="ensemble"),
+        Piece("r_drop", verb("sweep", "experiments/r_drop.py", f"--workdir={r_drop}", tiny=translator), 4, shows=True),
         Piece("language_model", benchmark("language_model", "--words"), turns=2),
         Piece(
             "penn_treebank",

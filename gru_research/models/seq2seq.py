@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from gru_research.cells.definition import Cell
+from gru_research.core.errors import UserError
 from gru_research.core.noise import Dropout, Rate
 from gru_research.core.numerics import widen
 from gru_research.core.symbols import BOS, EOS, PAD
@@ -107,6 +108,13 @@ class Seq2Seq(nnx.Module):
             if "log_shares" in batch:
                 tokens = tokens._replace(log_shares=batch["log_shares"].value)
             return self.layer.loss(self._output_params(), tokens, smoothing, dropout)
+
+    def log_probs(self, batch: DeviceBatch, dropout: Dropout) -> Float[Array, "B T V"]:
+        """The distribution over all words at each target position, for a loss of your own."""
+        params = self._output_params()
+        if any(len(params[name]) < self.layer.size for name in ("table", "word_bias") if name in params):
+            raise UserError("log_probs needs every word at once. Use neither mesh.vocab nor output.kind=partitioned.")
+        return self.layer.predictor(params)(self.hidden(batch, dropout))[..., : self.layer.size]
 
     def begin_search(
         self, source: Int[Array, "B S"], beam_size: int, shortlist: Shortlist | None, dropout: Dropout

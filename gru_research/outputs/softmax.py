@@ -63,7 +63,7 @@ class Softmax(OutputLayer):
 
         def predict(hidden: Array) -> Array:
             logits = widen(matmul(hidden, table.T, self.dtype)) + bias[None, None]
-            peak = self.shards.max(logits.max(-1, keepdims=True))
+            peak = self.shards.max(jax.lax.stop_gradient(logits).max(-1, keepdims=True))
             return logits - (peak + jnp.log(self.shards.sum(jnp.exp(logits - peak).sum(-1, keepdims=True))))
 
         return predict

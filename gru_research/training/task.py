@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 
 from gru_research.cells.definition import Cell
 from gru_research.core import options
+from gru_research.core.arguments import checked
 from gru_research.core.errors import UserError
 from gru_research.core.noise import Dropout, Rate
 from gru_research.core.text import PathLike
@@ -265,6 +266,12 @@ def task[TaskType: type[Task]](cls: TaskType) -> TaskType:
     cls.name = vars(cls).get("name", cls.__name__)
     TASKS.add(cls.name, cls)
     return cls
+
+
+@checked
+def find_task(name: str) -> type[Task]:
+    """The class of the task of that name, to subclass. A user's task hides a built-in one."""
+    return TASKS.find(name)
 
 
 def make_task(kind: type[Task], config: Config, cell: Cell, mesh: Mesh, stored: "RunDirectory | None" = None) -> Task:
