@@ -62,12 +62,13 @@ def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     runs = [run.path for run in find_runs(flags.FLAGS.workdir) if read_status(run).name == "finished"]
     sources, references = read_parallel(multi30k.pair_of_files("tok", "test"))
-    config = load(runs[0]).config
+    configs = [load(run).config for run in runs]
+    steps = " or ".join(f"{count:,}" for count in sorted({config.train.steps for config in configs}))
     parts = [
         "# Ensembles",
         measure.provenance("python -m experiments.ensemble"),
-        f"BLEU on Multi30k's test set of 2016, English to German, with a beam of {config.decode.beam_size}. "
-        f"The {len(runs)} members differ in their seed, and were trained for {config.train.steps:,} steps.",
+        f"BLEU on Multi30k's test set of 2016, English to German, with a beam of {configs[0].decode.beam_size}. "
+        f"The {len(runs)} members differ in their seed, and were trained for {steps} steps.",
         measure.markdown_table(bleu_by_size(runs, sources, references)),
     ]
     measure.result_path("ensemble", ".md").write_text("\n\n".join(parts) + "\n")
